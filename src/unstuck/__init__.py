@@ -1,0 +1,35 @@
+"""Gets LLM agents out of their own mistakes.
+
+Names are imported on first use, so that `import unstuck` loads no torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from unstuck.agent.agent import Agent as Agent
+    from unstuck.envs import make_env as make_env
+    from unstuck.errors import InputError as InputError
+    from unstuck.evaluation.evaluate import evaluate as evaluate
+    from unstuck.evaluation.metrics import count_retries as count_retries
+    from unstuck.models.load import load_model as load_model
+    from unstuck.training.sft import sft as sft
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "Agent": "agent.agent",
+    "InputError": "errors",
+    "count_retries": "evaluation.metrics",
+    "evaluate": "evaluation.evaluate",
+    "load_model": "models.load",
+    "make_env": "envs",
+    "sft": "training.sft",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'unstuck' has no attribute {name!r}")
+    return getattr(import_module(f"unstuck.{_HOMES[name]}"), name)

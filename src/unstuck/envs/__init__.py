@@ -1,0 +1,26 @@
+"""Environments. Nothing here imports torch."""
+
+from pathlib import Path
+
+from unstuck.envs.alfworld.files import AlfWorld
+from unstuck.envs.alfworld.household import Household
+from unstuck.envs.base import Env
+from unstuck.errors import InputError, unknown
+
+
+def make_env(
+    name: str = "household",
+    *,
+    data: str | Path | None = None,
+    protocol: str = "agentboard",
+    labels: str | Path | None = None,
+    max_steps: int | None = None,
+) -> Env:
+    """Build an environment. `max_steps` replaces the protocol's own step limit."""
+    if name == "alfworld":
+        return AlfWorld(data, labels, protocol, max_steps)
+    if name == "household":
+        if data is not None or labels is not None:
+            raise InputError("household is built in and takes no data or labels; for game files, use --env alfworld")
+        return Household(protocol, max_steps)
+    raise unknown("environment", name, ["household", "alfworld"])

@@ -1,0 +1,1 @@
+"""ALFWorld without its engine: one interpreter plays the real game files and the generated `household` rooms."""

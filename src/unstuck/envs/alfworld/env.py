@@ -1,0 +1,100 @@
+"""Episodes on the interpreter, under a protocol.
+
+`native` is the stock engine's text, with no step limit. `agentboard` is the wrapper that the Reflect Reverse paper
+evaluates under: shorter observations, two forgiving rewrites, one more command, 30 steps.
+"""
+
+import re
+from abc import abstractmethod
+from typing import NamedTuple
+
+from unstuck.envs.alfworld import expert, world
+from unstuck.envs.alfworld.briefing import briefing
+from unstuck.envs.alfworld.game import OLD_WORDING, Game, State
+from unstuck.envs.base import Briefing, Env, Situation, Step, Task
+from unstuck.errors import InputError, unknown
+
+Subgoals = tuple[re.Pattern[str], ...]
+
+STEP_LIMITS = {"native": None, "agentboard": 30}
+LIST_ACTIONS = "check valid actions"
+
+
+class Episode(NamedTuple):
+    """Never changed in place, so it serves as the snapshot."""
+
+    game: Game
+    subgoals: Subgoals | None
+    state: State
+    commands: dict[str, world.Command]
+    view: str
+    """What AgentBoard answers to `look`: the last arrival or opening."""
+    reached: frozenset[int] = frozenset()
+    steps: int = 0
+
+
+class Interpreter(Env):
+    def __init__(self, protocol: str, max_steps: int | None) -> None:
+        if protocol not in STEP_LIMITS:
+            raise unknown("protocol", protocol, STEP_LIMITS)
+        self.protocol = protocol
+        self.step_limit = max_steps or STEP_LIMITS[protocol]
+        self._episode: Episode | None = None
+
+    @abstractmethod
+    def load(self, task: Task) -> tuple[Game, Subgoals | None]: ...
+
+    def reset(self, task: Task) -> Step:
+        game, subgoals = self.load(task)
+        text = world.look(game, game.start)
+        self._episode = Episode(game, subgoals, game.start, world.commands(game, game.start), view=text)
+        if self.protocol == "native":
+            text = f"-= Welcome to TextWorld, ALFRED! =-\n\n{text}\n\nYour task is to: {game.sentence}"
+        return Step(text, progress=None if subgoals is None else 0.0)
+
+    def step(self, action: str) -> Step:
+        game, subgoals, state, commands, view, reached, steps = self.snapshot()
+        agentboard = self.protocol == "agentboard"
+        action = action.strip()
+        if agentboard:
+            action = re.sub(r"^(put \S+ \d+) (?:in|on) ", r"\1 in/on ", action.removesuffix("."))
+
+        text = labelled = world.NOTHING_HAPPENS
+        if agentboard and action == LIST_ACTIONS:
+            text = labelled = f"Choose an action from these valid actions: {', '.join(self.actions())}"
+        elif command := commands.get(action):
+            verb, o, r = command
+            state, text = world.apply(game, state, command)
+            commands = world.commands(game, state)
+            if agentboard:
+                text = view if verb == "look" else re.sub(r"^You arrive at loc \d+\. ", "", text)
+                view = text if verb in ("go", "open") else view
+            # Labels quote the old wording; a new game would lose that credit unnoticed.
+            labelled = OLD_WORDING.did_put.format(o=o, r=r) if verb == "put" else text
+
+        success = world.won(game, state)
+        progress = None
+        if subgoals is not None:
+            reached |= {i for i, subgoal in enumerate(subgoals) if subgoal.search(labelled)}
+            progress = 1.0 if success else len(reached) / (len(subgoals) + 1)
+        self._episode = Episode(game, subgoals, state, commands, view, reached, steps + 1)
+        out_of_steps = self.step_limit is not None and steps + 1 >= self.step_limit
+        return Step(text, float(success), progress, success, success, out_of_steps and not success)
+
+    def actions(self) -> list[str]:
+        return sorted(self.snapshot().commands) + [LIST_ACTIONS] * (self.protocol == "agentboard")
+
+    def snapshot(self) -> Episode:
+        if self._episode is None:
+            raise InputError("no episode is in play; call reset(task) first")
+        return self._episode
+
+    def restore(self, saved: Episode) -> None:
+        self._episode = saved
+
+    def expert(self, situation: Situation) -> tuple[str, str]:
+        return expert.act(situation)
+
+    def briefing(self) -> Briefing:
+        game = self.snapshot().game
+        return briefing(game.goal.kind, game.wording, self.protocol == "agentboard")
