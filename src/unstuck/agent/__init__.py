@@ -1,0 +1,1 @@
+"""From what an agent sees to the action that it takes."""

@@ -1,0 +1,87 @@
+"""The `unstuck` command: parse flags, call the library, show progress. Nothing here imports torch up front."""
+
+import sys
+import tomllib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+from cyclopts import App, CycloptsError, Parameter
+from pydantic import ValidationError
+
+import unstuck
+from unstuck.cli import display
+from unstuck.cli.play import PlaySettings, play_by_hand
+from unstuck.errors import InputError, first_line
+from unstuck.evaluation.settings import EvalSettings
+from unstuck.settings import Settings, describe
+from unstuck.training.settings import SftSettings
+
+app = App(
+    name="unstuck",
+    help="Gets LLM agents out of their own mistakes.",
+    version=unstuck.__version__,
+    default_parameter=Parameter(negative_iterable=(), negative_none=()),
+    result_action="return_value",
+)
+Flags = Parameter(name="*")
+Config = Annotated[Path | None, Parameter(help="A TOML file of the same settings. Flags override it.")]
+
+
+@app.command(name="eval")
+def evaluate(*, flags: Annotated[EvalSettings | None, Flags] = None, config: Config = None) -> int:
+    """Play a task set under seeds and selectors, and report success, progress and retry rates."""
+    with display.progress_bar("episodes") as progress:
+        summary = unstuck.evaluate(**_merge(EvalSettings, config, flags), progress=progress)
+    display.show_summary(summary)
+    return int(any(result["errors"] for result in summary["results"]))
+
+
+@app.command
+def sft(*, flags: Annotated[SftSettings | None, Flags] = None, config: Config = None) -> int:
+    """Teach a masked diffusion model from an expert's play."""
+    with display.progress_bar("steps") as progress:
+        folder = unstuck.sft(**_merge(SftSettings, config, flags), progress=progress)
+    display.say(f"The model is in {folder}")
+    return 0
+
+
+@app.command
+def play(*, flags: Annotated[PlaySettings | None, Flags] = None, config: Config = None) -> int:
+    """Play an environment yourself."""
+    play_by_hand(PlaySettings.of(_merge(PlaySettings, config, flags)))
+    return 0
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        return int(app(argv, exit_on_error=False, print_error=False) or 0)
+    except CycloptsError as error:
+        cause = error.__cause__
+        return _fail(describe(cause) if isinstance(cause, ValidationError) else str(error), 2)
+    except InputError as error:
+        return _fail(str(error), 2)
+    except KeyboardInterrupt:
+        return _fail("interrupted; the same command goes on from what was finished", 130)
+    except OSError as error:
+        return _fail(f"{error}; once that is put right, the same command goes on from what was finished", 1)
+    except FloatingPointError as error:
+        return _fail(str(error), 1)
+
+
+def _merge(kind: type[Settings], config: Path | None, flags: Settings | None) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    if config is not None:
+        try:
+            stored = tomllib.loads(config.read_text(encoding="utf-8-sig"))
+        except (OSError, ValueError, RecursionError) as error:
+            raise InputError(f"cannot read {config}: {first_line(error)}") from None
+        values = {key.lower().replace("-", "_"): value for key, value in stored.items()}
+        if len(values) < len(stored):
+            raise InputError(f"{config} gives one setting twice, in two spellings")
+    return kind.of(values | (flags.given(kind) if flags else {})).given(kind)
+
+
+def _fail(message: str, status: int) -> int:
+    print(f"unstuck: {' '.join(message.split())}", file=sys.stderr)
+    return status

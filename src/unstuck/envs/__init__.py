@@ -1,10 +1,12 @@
 """Environments. Nothing here imports torch."""
 
+from collections.abc import Sequence
+from hashlib import sha256
 from pathlib import Path
 
 from unstuck.envs.alfworld.files import AlfWorld
 from unstuck.envs.alfworld.household import Household
-from unstuck.envs.base import Env
+from unstuck.envs.base import Env, Task
 from unstuck.errors import InputError, unknown
 
 
@@ -24,3 +26,9 @@ def make_env(
             raise InputError("household is built in and takes no data or labels; for game files, use --env alfworld")
         return Household(protocol, max_steps)
     raise unknown("environment", name, ["household", "alfworld"])
+
+
+def data_version(tasks: Sequence[Task]) -> str:
+    """Changes when the tasks do. Only generated splits are longer than the sample, and their first tasks tell."""
+    sample = [(task.id, task.goal, task.digest) for task in tasks[:10_000]]
+    return sha256(repr((len(tasks), sample)).encode()).hexdigest()[:16]

@@ -87,6 +87,10 @@ class Env(ABC):
     def expert(self, situation: Situation) -> tuple[str, str]:
         """A scripted player's thought and action."""
 
+    def describe(self) -> dict[str, Any]:
+        """The settings that a run's results depend on, besides its tasks."""
+        return {"env": type(self).__name__.lower()}
+
     def briefing(self) -> Briefing:
         """For the episode in play."""
         return Briefing()

@@ -1,0 +1,1 @@
+"""Play a task set under seeds and selectors, and measure it."""

@@ -1,0 +1,1 @@
+"""Tokens in, tokens and log-probabilities out. Nothing here knows a task."""

@@ -6,7 +6,7 @@ evaluates under: shorter observations, two forgiving rewrites, one more command,
 
 import re
 from abc import abstractmethod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from unstuck.envs.alfworld import expert, world
 from unstuck.envs.alfworld.briefing import briefing
@@ -94,6 +94,9 @@ class Interpreter(Env):
 
     def expert(self, situation: Situation) -> tuple[str, str]:
         return expert.act(situation)
+
+    def describe(self) -> dict[str, Any]:
+        return super().describe() | {"protocol": self.protocol}
 
     def briefing(self) -> Briefing:
         game = self.snapshot().game

@@ -3,6 +3,7 @@
 import os
 from hashlib import sha256
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -61,6 +62,10 @@ class AlfWorld(Interpreter):
         if self._labels is not None and task.id not in self._subgoals:
             self.tasks(Path(task.source).parts[-4])  # the task was listed by another instance
         return game, self._subgoals.get(task.id)
+
+    def describe(self) -> dict[str, Any]:
+        patterns = sorted([subgoal.pattern for subgoal in label.subgoals] for label in self._labels or ())
+        return super().describe() | {"labels": sha256(repr(patterns).encode()).hexdigest()[:16] if patterns else None}
 
 
 def _find_splits(root: Path) -> dict[str, Path]:

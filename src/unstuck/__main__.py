@@ -1,0 +1,5 @@
+import sys
+
+from unstuck.cli import main
+
+sys.exit(main())

@@ -1,0 +1,144 @@
+"""What a prompt says, as tagged pieces of text, and how a reply is written and read."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from itertools import groupby
+from os.path import commonprefix
+from typing import Literal, NamedTuple
+
+from unstuck.envs.base import Situation, Turn
+
+Tag = Literal["frame", "example", "goal", "observation", "thought", "action", "choices"]
+Piece = tuple[Tag, str]
+
+
+class Reply(NamedTuple):
+    thought: str
+    action: str
+
+
+class Layout(ABC):
+    system: str | None = None
+    """None for a bare prompt, outside any chat template."""
+    action_label = ""
+    pads_candidates = False
+    """Whether a scored action is padded to a whole reply's length, as the model saw it in training."""
+
+    @abstractmethod
+    def pieces(self, situation: Situation) -> list[Piece]:
+        """Exactly one piece is the goal."""
+
+    @abstractmethod
+    def write(self, reply: Reply) -> str: ...
+
+    @abstractmethod
+    def read(self, text: str) -> Reply | None: ...
+
+
+class React(Layout):
+    """The paper's order: rules, an example, the reply's format, the goal, the opening, recent turns, valid actions."""
+
+    system = "You reach goals in a text environment, one action at a time."
+    action_label = "Action:"
+
+    _REPLY = re.compile(r"Thought:(.*?)Action:[ \t]*\n?[ \t]*(\S[^\n]*)", re.DOTALL | re.IGNORECASE)
+    _FORMAT = (
+        "Reply with exactly two lines:\nThought: what you know, and what to do next\nAction: one command\n\n"
+        "Now it is your turn.\nGoal:"
+    )
+
+    def pieces(self, situation: Situation) -> list[Piece]:
+        briefing = situation.briefing
+        pieces: list[Piece] = [("example", f"{briefing.rules}\n\n")] if briefing.rules else []
+        if briefing.example:
+            play = "".join(text for _, text in self._play(briefing.example_opening, briefing.example))
+            pieces.append(("example", f"Here is an example.\nGoal: {briefing.example_goal}{play}\n\n"))
+        pieces += [("frame", self._FORMAT), ("goal", f" {situation.goal}")]
+        pieces += self._play(situation.opening, situation.history)
+        if situation.actions:
+            pieces.append(("choices", f"\n\nValid actions: {', '.join(situation.actions)}"))
+        return pieces
+
+    def write(self, reply: Reply) -> str:
+        return f"Thought: {reply.thought}\nAction: {reply.action}"
+
+    def read(self, text: str) -> Reply | None:
+        match = self._REPLY.search(text)
+        if match is None:
+            return None
+        # Models write "Action: The next action is to open fridge 1", and quote their commands.
+        action = re.sub(r"^.*\baction\b.*?(?::|\bis to\b)", "", match[2], flags=re.IGNORECASE).strip(" \t\r'/")
+        return Reply(match[1].strip(), action) if action else None
+
+    def _play(self, opening: str, turns: Iterable[Turn]) -> list[Piece]:
+        pieces: list[Piece] = [("observation", f"\nObservation: {opening}")] if opening else []
+        for action, observation, thought in turns:
+            if thought:
+                pieces.append(("thought", f"\nThought: {thought}"))
+            pieces += [("action", f"\nAction: {action}"), ("observation", f"\nObservation: {observation}")]
+        return pieces
+
+
+class Compact(Layout):
+    """For small models trained on it, where each token counts: the goal, past actions, the latest observation and the
+    valid actions, with repetition folded away. The reply is the bare action."""
+
+    pads_candidates = True
+
+    def pieces(self, situation: Situation) -> list[Piece]:
+        history = situation.history
+        return [
+            ("frame", "goal"),
+            ("goal", f" {situation.goal}"),
+            ("frame", " did"),
+            *(("action", f" {turn.action}") for turn in history),
+            ("observation", f" saw {_squeeze(history[-1].observation if history else situation.opening)}".rstrip()),
+            ("choices", f" can {_fold_actions(situation.actions)}".rstrip()),
+            ("frame", " >"),
+        ]
+
+    def write(self, reply: Reply) -> str:
+        return f" {reply.action}"
+
+    def read(self, text: str) -> Reply | None:
+        action = text.strip().partition("\n")[0]
+        return Reply("", action) if action else None
+
+
+LAYOUTS: dict[str, Layout] = {"react": React(), "compact": Compact()}
+
+_FILLER = re.compile(r"\b(?:a|an|the|and|you)\b|[,.]", re.IGNORECASE)
+_RUN = re.compile(r"\b([a-z]+) \d{1,6}\b(?: \1 \d{1,6}\b)+")
+
+
+@lru_cache(maxsize=4096)
+def _squeeze(text: str) -> str:
+    return _RUN.sub(_fold_numbers, " ".join(_FILLER.sub(" ", text).split()))
+
+
+def _fold_numbers(run: re.Match[str]) -> str:
+    """ "shelf 4 shelf 3 shelf 2 shelf 7" becomes "shelf 2 - 4 7"."""
+    numbers = sorted(map(int, run[0].split()[1::2]))
+    words = [run[1]]
+    for _, stretch in groupby(enumerate(numbers), key=lambda pair: pair[1] - pair[0]):
+        same = [str(number) for _, number in stretch]
+        words += same if len(same) < 4 else [same[0], "-", same[-1]]
+    return " ".join(words)
+
+
+def _fold_actions(actions: Sequence[str]) -> str:
+    """Actions with one verb say their common start and end once: "take mug 1 pen 1 2 from desk 1"."""
+    split = sorted(action.split() for action in actions if action.strip())
+    return " ".join(_fold_verb(tuple(map(tuple, same))) for _, same in groupby(split, key=lambda words: words[0]))
+
+
+@lru_cache(maxsize=4096)
+def _fold_verb(actions: tuple[tuple[str, ...], ...]) -> str:
+    # A name and its number stay together.
+    parts = [re.findall(r"\S+(?: \d+\b)?", " ".join(words)) for words in actions]
+    start = commonprefix(parts)
+    end = commonprefix([words[len(start) :][::-1] for words in parts])[::-1]
+    middles = " ".join(word for words in parts for word in words[len(start) : len(words) - len(end)])
+    return " ".join(filter(None, [*start, _RUN.sub(_fold_numbers, middles), *end]))

@@ -1,0 +1,112 @@
+"""Turns a layout's pieces into tokens that fit the model, and keeps the goal's text out of scored contexts."""
+
+import re
+from dataclasses import replace
+from functools import lru_cache
+from itertools import chain
+from typing import NamedTuple
+
+from unstuck.agent.layouts import LAYOUTS, Reply, Tag
+from unstuck.agent.settings import AgentSettings
+from unstuck.envs.base import Situation, Turn
+from unstuck.errors import InputError
+from unstuck.models.diffusion import DiffusionModel
+
+_CHARACTERS_PER_TOKEN = 32  # more than real text has; longer pieces are cut before they are tokenised
+
+
+class Spanned(NamedTuple):
+    ids: list[int]
+    span: tuple[int, int]
+
+
+class Prompter:
+    def __init__(self, model: DiffusionModel, settings: AgentSettings) -> None:
+        if model.chat is None:
+            raise InputError(f"the model in {model.folder} has no tokenizer, so it cannot read or write text")
+        self.chat, self.layout, self.settings = model.chat, LAYOUTS[settings.prompt], settings
+        self.traits = model.network.traits
+        self.frame = ((), ()) if self.layout.system is None else self.chat.frame(self.layout.system)
+
+    def prompt(self, situation: Situation, scoring: bool = False) -> Spanned:
+        """The prompt and the goal's place in it. The oldest turns go first if it is too long; the goal always stays.
+
+        For scoring, thoughts are left out, since they restate the goal, and so is every copy of the goal's text.
+        """
+        goal = situation.goal.strip()
+        if not goal:
+            raise InputError("the goal is empty")
+        copies = _copies_of(goal)
+
+        def hide(text: str) -> str:
+            return copies.sub("(the goal)", text)
+
+        history = situation.history[-self.settings.turns :]
+        situation = replace(situation, goal=goal, opening=hide(situation.opening), history=history)
+        if scoring:
+            history = tuple(Turn(hide(turn.action), hide(turn.observation)) for turn in history)
+            situation = replace(situation, history=history, actions=tuple(map(hide, situation.actions)))
+
+        room = self.traits.context - self.settings.reply_tokens - sum(map(len, self.frame))
+        most = self.traits.context * _CHARACTERS_PER_TOKEN
+        while True:
+            segments = [
+                (tag, self.chat.encode(hide(text) if scoring and tag == "example" else text[:most]))
+                for tag, text in self.layout.pieces(situation)
+            ]
+            excess = sum(len(ids) for _, ids in segments) - room
+            if excess <= 0 or len(situation.history) <= 1:
+                break
+            situation = replace(situation, history=situation.history[1:])
+        if excess > 0 or len(goal) >= most:
+            segments = self._clip(segments, room, len(goal) >= most)
+
+        where = [tag for tag, _ in segments].index("goal")
+        start = len(self.frame[0]) + sum(len(ids) for _, ids in segments[:where])
+        ids = list(chain(self.frame[0], *(ids for _, ids in segments), self.frame[1]))
+        return Spanned(ids, (start, start + len(segments[where][1])))
+
+    def candidate(self, action: str) -> Spanned:
+        """A bare action as a finished reply, and the action's place in it."""
+        label = self.chat.encode(self.layout.action_label)
+        words = self.chat.encode(f" {action}")[: max(self.settings.reply_tokens - len(label) - 1, 1)]
+        ids = [*label, *words, *self.traits.stop_ids[:1]]
+        ids = self._padded(ids) if self.layout.pads_candidates else ids
+        return Spanned(ids, (len(label), len(label) + len(words)))
+
+    def reply(self, reply: Reply) -> list[int]:
+        """A whole canvas to learn from: the reply, then stop tokens."""
+        ids = [*self.chat.encode(self.layout.write(reply)), self.traits.stop_ids[0]]
+        return self._padded(ids[: self.settings.reply_tokens])
+
+    def is_complete(self, ids: list[int]) -> bool:
+        """Whether the action's line has ended, so that no later token can change the action."""
+        lines, _, _ = self.chat.decode(ids).rpartition("\n")
+        return self.layout.read(lines) is not None
+
+    def _padded(self, ids: list[int]) -> list[int]:
+        return ids + [self.traits.stop_ids[-1]] * (self.settings.reply_tokens - len(ids))
+
+    def _clip(
+        self, segments: list[tuple[Tag, tuple[int, ...]]], room: int, goal_was_cut: bool
+    ) -> list[tuple[Tag, tuple[int, ...]]]:
+        """Cut the ends off the longest pieces, sparing the goal and the frame."""
+        spared = ("goal", "frame")
+        room -= sum(len(ids) for tag, ids in segments if tag in spared)
+        if room < 0 or goal_was_cut:
+            goal = sum(len(ids) for tag, ids in segments if tag == "goal")
+            raise InputError(
+                f"the goal is too long: it has {goal:,} tokens or more, and the model's context of "
+                f"{self.traits.context:,} leaves {max(room + goal, 0):,} beside a reply of {self.settings.reply_tokens}"
+            )
+        lengths = sorted(len(ids) for tag, ids in segments if tag not in spared)
+        while lengths[0] * len(lengths) <= room:
+            room -= lengths.pop(0)
+        return [(tag, ids if tag in spared else ids[: room // len(lengths)]) for tag, ids in segments]
+
+
+@lru_cache(maxsize=1024)
+def _copies_of(goal: str) -> re.Pattern[str]:
+    """Matches the goal in any letter case and spacing, with or without its closing punctuation."""
+    words = (goal.rstrip(".!? ") or goal).split()
+    return re.compile(r"(?<!\w)" + r"\s+".join(map(re.escape, words)) + r"(?!\w)", re.IGNORECASE)

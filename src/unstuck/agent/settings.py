@@ -1,0 +1,34 @@
+"""How a decision is made. The defaults are the paper's; a model's folder may name others, and the user's win."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from unstuck.settings import Count, Settings
+
+SELECTORS = ("sample", "one-pass", "uniform", "vote", "forward", "reverse")
+
+
+class AgentSettings(Settings):
+    proposals: Annotated[int, Field(ge=1, le=4096)] = 20
+    """K: the replies sampled for a decision."""
+    temperature: Annotated[float, Field(ge=0)] = 0.9
+    beta: Annotated[float, Field(ge=0)] | None = None
+    """β of softmax(β·φ). By default the model's own, or else the scored span's length in tokens."""
+    masks: Annotated[int, Field(ge=1, le=65536)] = 32
+    """M: the masks behind each score."""
+    exact: bool = False
+    """Turn every approximation off: no cache in sampling, and a full pass for each mask."""
+    cache: Literal["none", "prefix", "dual", "frozen"] = "frozen"
+    """What the sampler reuses between passes."""
+    reply_tokens: Count = 128
+    """The longest reply."""
+    block: Count = 32
+    """The tokens in a block of the reply."""
+    threshold: Annotated[float, Field(ge=0)] = 0.9
+    """The confidence at which a pass commits a token."""
+    passes: Count | None = None
+    """A fixed number of passes for a whole reply, in place of the threshold."""
+    prompt: Literal["react", "compact"] = "react"
+    turns: Count = 5
+    """The most recent turns that the prompt shows."""

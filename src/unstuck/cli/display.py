@@ -1,0 +1,101 @@
+"""What the command shows. Text from models and users is never read as markup or as terminal control."""
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
+from rich.table import Table
+
+from unstuck.evaluation.divergence import Divergence, find_divergence
+from unstuck.evaluation.metrics import RATES
+from unstuck.runs.folder import Record, read_log
+
+console = Console(markup=False, highlight=False, emoji=False)
+
+
+def say(text: str) -> None:
+    console.print(_plain(text), soft_wrap=True)
+
+
+@contextmanager
+def progress_bar(unit: str) -> Iterator[Callable[[int, int, str], None]]:
+    """A bar on standard error. It appears with the first report, so that bad input leaves only its one line."""
+    columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TextColumn(unit)
+    bar = Progress(*columns, TimeElapsedColumn(), TimeRemainingColumn(), console=Console(stderr=True), refresh_per_second=2)
+
+    def report(done: int, total: int, note: str) -> None:
+        if not bar.task_ids:
+            bar.start()
+            bar.add_task(note, total=total, completed=done)
+        bar.update(bar.task_ids[0], completed=done, description=note)
+
+    try:
+        yield report
+    finally:
+        if bar.task_ids:
+            bar.stop()
+
+
+def show_summary(summary: Record) -> None:
+    results, log = summary["results"], Path(summary["folder"]) / "episodes.jsonl"
+    selectors = [result["select"] for result in results]
+    if {"one-pass", "reverse"} <= set(selectors) and (found := find_divergence(log, "reverse", "one-pass")):
+        _show_divergence(found)
+
+    table = _table("selector", "episodes", "errors", "success %", "progress %", "retry %")
+    for result in results:
+        rates = (_rate(result[f"{rate}_rate"], result[f"{rate}_std"]) for rate in RATES)
+        table.add_row(result["select"], str(result["episodes"]), str(result["errors"]), *rates)
+    console.print(table)
+    if any(result["success_std"] is not None for result in results):
+        say("± is the standard deviation over seeds.")
+    if any(result["progress_rate"] is None and result["success_rate"] is not None for result in results):
+        say("Progress needs subgoal labels: give --labels.")
+    for difference in summary["differences"]:
+        if difference["baseline"] == selectors[0] and (gain := difference["success"]):
+            say(
+                f"Success of {difference['select']} minus {difference['baseline']}: {100 * gain['mean']:+.1f} points "
+                f"(95% interval {100 * gain['low']:+.1f} to {100 * gain['high']:+.1f})"
+            )
+    if errors := sum(result["errors"] for result in results):
+        first = next(record for record in read_log(log) if record["error"])
+        say(f"{errors} episodes crashed and are in no rate. The first, {first['task']}: {first['error']}")
+    say(f"The run is in {summary['folder']}")
+
+
+def _show_divergence(found: Divergence) -> None:
+    episode, turns = found.episode, found.episode["turns"]
+    turn = turns[found.step]
+    say(f"\nOne decision where they differ: {episode['task']}, seed {episode['seed']}, step {found.step + 1}")
+    say(f"  Goal: {episode['goal']}")
+    if found.step:
+        say(f"  So far: {', '.join(earlier['action'] for earlier in turns[: found.step])}")
+    say(f"  Sees: {turns[found.step - 1]['observation'] if found.step else episode['opening']}")
+    table = _table("candidate", "votes", "φ", "probability", "chosen by")
+    for action, votes, phi, p in zip(*(turn[key] for key in ("candidates", "votes", "scores", "probabilities")), strict=True):
+        chooser = {turn["action"]: "reverse", found.other_action: "one-pass"}.get(action, "")
+        table.add_row(_plain(action), str(votes), f"{phi:.3f}", f"{p:.2f}", chooser)
+    console.print(table)
+    words = {True: "solved", False: "did not solve"}
+    say(f"  In the end reverse {words[bool(episode['success'])]} the task, and one-pass {words[found.other_success]} it.")
+
+
+def _table(first: str, *others: str) -> Table:
+    table = Table(first, box=box.SIMPLE_HEAD)
+    for name in others:
+        table.add_column(name, justify="right")
+    return table
+
+
+def _rate(mean: float | None, spread: float | None) -> str:
+    if mean is None:
+        return "unavailable"
+    return f"{100 * mean:.1f}" + ("" if spread is None else f" ± {100 * spread:.1f}")
+
+
+def _plain(text: str) -> str:
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "\ufffd", text)

@@ -1,0 +1,32 @@
+"""An episode as a line of `episodes.jsonl`."""
+
+from dataclasses import asdict
+
+from unstuck.agent.episodes import Episode
+from unstuck.evaluation.metrics import count_retries
+from unstuck.runs.folder import Record
+
+
+def episode_record(select: str, episode: Episode) -> Record:
+    # After an error, the last decision may have no step.
+    turns = [
+        vars(decision)
+        | {"cost": asdict(decision.cost), "valid_actions": situation.actions}
+        | {"observation": step.observation, "progress": step.progress}
+        for situation, decision, step in zip(episode.situations, episode.decisions, episode.steps[1:], strict=False)
+    ]
+    scored = episode.error is None
+    return {
+        "select": select,
+        "seed": episode.seed,
+        "task": episode.task.id,
+        "kind": episode.task.kind,
+        "goal": episode.task.goal,
+        "end": episode.end,
+        "error": episode.error,
+        "success": episode.steps[-1].success if scored else None,
+        "progress": episode.steps[-1].progress if scored else None,
+        "retries": count_retries([decision.action for decision in episode.decisions]),
+        "opening": episode.steps[0].observation if episode.steps else None,
+        "turns": turns,
+    }

@@ -1,0 +1,32 @@
+"""What `unstuck eval` takes."""
+
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field
+
+from unstuck.agent.settings import AgentSettings
+from unstuck.settings import Commas, Count, Machine, Name, World
+
+EXPERT = "expert"
+
+
+class EvalSettings(Machine, AgentSettings, World):
+    model: Name = "starter-diffusion"
+    """A hub id, a folder or starter-diffusion."""
+    select: Annotated[tuple[str, ...], Commas, Field(min_length=1)] = ("reverse",)
+    """Any of sample, one-pass, uniform, vote, forward and reverse, or expert for the scripted player."""
+    seeds: Annotated[tuple[int, ...], Commas, Field(min_length=1)] = (12, 22, 32)
+    """Every task is played once with each."""
+    limit: Count | None = None
+    """Play only the split's first tasks."""
+    out: Path | None = None
+    """The run folder. Repeating a command with the same one resumes it."""
+    protocol: str = "agentboard"
+    """agentboard, or native for the simulator's own text."""
+    labels: Path | None = None
+    """AgentBoard's subgoal labels, for ALFWorld's progress rate."""
+    max_steps: Count | None = None
+    """An episode's step budget: by default the protocol's, or 30 where it has none."""
+    batch: Count | None = None
+    """Episodes in play at once: by default 256 for a small model and 32 for a large one."""

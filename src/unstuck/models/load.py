@@ -1,0 +1,157 @@
+"""Loads a checkpoint into a stock class, strictly: every tensor is accounted for."""
+
+import json
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, PretrainedConfig, PreTrainedModel
+from transformers import PreTrainedTokenizerFast as Tokenizer
+from transformers.utils import logging as transformers_logging
+
+from unstuck.errors import InputError, first_line, unknown
+from unstuck.models.chat import Chat, read_tokenizer
+from unstuck.models.diffusion import FORMAT, DiffusionModel
+from unstuck.models.families import FAMILIES, SECTION, STOCK, Traits, identify
+from unstuck.models.locate import locate, read_config
+from unstuck.models.network import Network
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
+_SMALL_BYTES = 100_000_000  # below this, bfloat16 gains little, and float32 repeats better
+# BERT's checkpoints carry the heads of its other pre-training task.
+_UNUSED_HEADS = ("pooler.", "cls.seq_relationship.")
+
+
+def load_model(name: str | Path, *, dtype: str = "auto", device: str = "auto") -> DiffusionModel:
+    """Load a starter, a folder or a hub id. No code from the checkpoint ever runs."""
+    if dtype != "auto" and dtype not in DTYPES:
+        raise unknown("dtype", dtype, ["auto", *DTYPES])
+    where = choose_device(device)
+    folder = locate(name)
+    raw = read_config(folder)
+    try:
+        saved = raw.get(SECTION, {})
+        if saved.get("format", FORMAT) > FORMAT:
+            raise InputError("it was saved by a later unstuck; upgrade to open it")
+        with _quiet():
+            family_name, config, renames = identify(raw)
+            family = FAMILIES.get(family_name, STOCK)
+            size = sum(map(_checked_size, _weight_files(folder)))
+            tokenizer = read_tokenizer(folder, family)
+            traits = _traits(family_name, raw, config, tokenizer)
+            module = _read_weights(folder, config, renames, DTYPES.get(dtype) or _choose_dtype(where, size))
+    except (torch.OutOfMemoryError, MemoryError):
+        raise
+    except Exception as error:  # transformers and tokenizers report a damaged file in many ways
+        raise InputError(f"cannot load the model in {folder}: {first_line(error)}") from error
+    network = Network(torch.nn.Module.to(module, where).eval(), traits)  # type: ignore[arg-type]
+    if not network.shares:
+        logging.getLogger(__name__).warning("%s models run on the plain path, with no caches", config.model_type)
+    chat = None if tokenizer is None else Chat(tokenizer, family, [traits.mask_id, *traits.stop_ids])
+    return DiffusionModel(network, chat, saved.get("agent", {}), folder)
+
+
+def choose_device(name: str) -> torch.device:
+    best = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    try:
+        device = best if name == "auto" else torch.device(name)
+    except RuntimeError:
+        raise unknown("device", name, ["auto", "cpu", "cuda", "cuda:N", "mps"]) from None
+    if device.type != "cpu" and (device.type != best.type or (device.index or 0) >= torch.accelerator.device_count()):
+        raise InputError(f"this machine's torch has no device {name!r}")
+    return device
+
+
+def has_fast_bfloat16(device: torch.device) -> bool:
+    if device.type == "cpu":
+        return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+    return device.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+def _choose_dtype(device: torch.device, stored_bytes: int) -> torch.dtype:
+    # Twice the memory of an 8B model is worse than slow arithmetic.
+    worthwhile = stored_bytes > _SMALL_BYTES and (has_fast_bfloat16(device) or stored_bytes > 8e9)
+    return torch.bfloat16 if worthwhile else torch.float32
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    index = folder / "model.safetensors.index.json"
+    if (folder / "model.safetensors").exists() or not index.exists():
+        return [folder / "model.safetensors"]
+    return [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
+
+
+def _checked_size(path: Path) -> int:
+    if not path.exists():
+        raise InputError(f"{path.name} is missing (only safetensors weights are read)")
+    try:
+        with safe_open(path, "pt"):
+            return path.stat().st_size
+    except SafetensorError as error:
+        raise InputError(f"{path.name} is cut short or damaged ({error}); download it again") from None
+
+
+def _read_weights(folder: Path, config: PretrainedConfig, renames: dict[str, str], dtype: torch.dtype) -> PreTrainedModel:
+    auto = AutoModelForCausalLM if config.model_type in ("llama", "qwen2", "qwen3") else AutoModelForMaskedLM
+    # The class itself, since an Auto class would read the folder's own `auto_map`.
+    module: PreTrainedModel
+    module, report = auto._model_mapping[type(config)].from_pretrained(
+        folder,
+        config=config,
+        dtype=dtype,
+        key_mapping=renames or None,
+        use_safetensors=True,
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,
+    )
+    faults = {
+        "missing": sorted(report["missing_keys"]),
+        "unexpected": sorted(key for key in report["unexpected_keys"] if not any(h in key for h in _UNUSED_HEADS)),
+        "of the wrong shape": sorted(key for key, *_ in report["mismatched_keys"]),
+    }
+    for fault, keys in faults.items():
+        if keys:
+            raise InputError(f"tensor {keys[0]} is {fault}" + f", and {len(keys) - 1} more" * (len(keys) > 1))
+    if config.tie_word_embeddings:  # even where the checkpoint also stores a head
+        module.get_output_embeddings().weight = module.get_input_embeddings().weight
+    return module
+
+
+def _traits(name: str, raw: dict[str, Any], config: PretrainedConfig, tokenizer: Tokenizer | None) -> Traits:
+    if saved := raw.get(SECTION):
+        return Traits(name, saved["mask_id"], tuple(saved["stop_ids"]), saved["context"], saved["shift"])
+    family = FAMILIES.get(name, STOCK)
+    known = {} if tokenizer is None else tokenizer.get_vocab()
+    spelled = known.get(family.mask_token or str(tokenizer and tokenizer.mask_token))
+    claims = {claim for claim in (raw.get("mask_token_id", family.mask_id), spelled) if claim is not None}
+    if len(claims) != 1 or not 0 <= min(claims) < config.vocab_size:
+        raise InputError(f"its config and tokenizer name no one mask token in the vocabulary (found {sorted(claims)})")
+
+    declared = raw.get("eos_token_id")
+    stops = [known.get(family.end_of_turn or ""), *(declared if isinstance(declared, list) else [declared])]
+    if tokenizer is not None:
+        stops += [tokenizer.eos_token_id, tokenizer.sep_token_id]
+        # dllm-hub's ModernBERT models pad their replies with [PAD].
+        stops += [tokenizer.pad_token_id] * (family is STOCK)
+    context = min(config.max_position_embeddings, family.context or 10**9)
+    if family is STOCK and tokenizer is not None:  # RoBERTa counts two positions that no token can take
+        context = min(context, tokenizer.model_max_length)
+    return Traits(name, claims.pop(), tuple(dict.fromkeys(s for s in stops if s is not None)), context, family.shift)
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Silence transformers' load report, since each fault in it becomes an error of one line here."""
+    level, bars = transformers_logging.get_verbosity(), transformers_logging.is_progress_bar_enabled()
+    transformers_logging.set_verbosity_error()
+    transformers_logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        transformers_logging.set_verbosity(level)
+        if bars:
+            transformers_logging.enable_progress_bar()

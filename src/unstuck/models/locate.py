@@ -1,0 +1,49 @@
+"""From a model's name to its folder. This imports no torch, so that a wrong name is refused at once."""
+
+import json
+from hashlib import file_digest, sha256
+from pathlib import Path
+from typing import Any
+
+from unstuck.errors import InputError, first_line
+
+STARTERS = {"starter-diffusion": Path(__file__).parents[1] / "starters" / "diffusion"}
+_FILES = ["*.json", "*.safetensors", "*.jinja", "merges.txt"]  # never code, never pickles
+
+
+def locate(name: str | Path) -> Path:
+    """A starter, a model's folder, a run folder that holds `final/`, or a hub id, which is downloaded."""
+    if name in STARTERS:
+        return STARTERS[str(name)]
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return path / "final" if (path / "final" / "config.json").exists() else path
+    if path.exists():
+        raise InputError(f"the model {name} is a file; name the folder that holds its config.json")
+    if isinstance(name, Path) or name.count("/") != 1 or name.startswith((".", "/", "~")):
+        raise InputError(f"no model {str(name)!r}: give a folder, a hub id (owner/name) or {' or '.join(STARTERS)}")
+
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=_FILES, ignore_patterns=["*/*"]))
+    except Exception as error:  # the hub's client raises its HTTP library's errors as well as its own
+        raise InputError(f"no folder {name!r}, and the hub did not give it: {first_line(error)}") from None
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads((folder / "config.json").read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise InputError(f"cannot read the model's {folder / 'config.json'}: {first_line(error)}") from None
+
+
+def version(folder: Path) -> str:
+    """Changes whenever the model does: the hub's commit, or a digest of the files."""
+    if folder.parent.name == "snapshots":
+        return folder.name
+    total = sha256()
+    for path in sorted(path for pattern in _FILES for path in folder.glob(pattern)):
+        with path.open("rb") as file:
+            total.update(file_digest(file, "sha256").digest())
+    return total.hexdigest()[:16]

@@ -1,0 +1,131 @@
+"""A stock transformers model, as the passes that the sampler and the scorer are built from."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from unstuck.errors import InputError
+from unstuck.models.attention import IMPLEMENTATION, Cache, Recorded, Source, View
+from unstuck.models.families import Traits
+
+# Architectures whose cached passes are tested against plain ones.
+SHARING_TYPES = ("llama", "qwen2", "qwen3", "modernbert")
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Token rows padded on the right."""
+
+    ids: Tensor  # [N, n]
+    positions: Tensor  # [N, n]
+    valid: Tensor | None = None  # [N, n]
+
+    @classmethod
+    def of(cls, sequences: Sequence[Sequence[int]], device: torch.device) -> Self:
+        ids, valid = pad(sequences, device)
+        positions = torch.arange(ids.shape[1], device=device).expand_as(ids)
+        return cls(ids, positions, valid if len(set(map(len, sequences))) > 1 else None)
+
+
+def pad(sequences: Sequence[Sequence[int]], device: torch.device) -> tuple[Tensor, Tensor]:
+    """The sequences in one table, and which of its cells they fill."""
+    lengths = np.array([len(sequence) for sequence in sequences])
+    valid = np.arange(lengths.max()) < lengths[:, None]
+    table = np.zeros(valid.shape, dtype=np.int64)
+    table[valid] = np.concatenate(sequences)
+    return torch.from_numpy(table).to(device), torch.from_numpy(valid).to(device)
+
+
+class Network:
+    def __init__(self, module: PreTrainedModel, traits: Traits) -> None:
+        self.module, self.traits = module, traits
+        config = module.config
+        self.shares = config.model_type in SHARING_TYPES
+        if self.shares:
+            module.set_attn_implementation(IMPLEMENTATION)
+        self.device, self.vocabulary = module.device, int(config.vocab_size)
+
+        # A pass holds about this many tokens, so that memory stays level however much is asked for at once.
+        # On a CPU, larger passes fall out of the processor's cache and are no faster.
+        heads = config.num_attention_heads
+        head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
+        cached_width = 2 * config.num_hidden_layers * getattr(config, "num_key_value_heads", heads) * head_size
+        budget = 2**27 if self.device.type == "cpu" else 2**32
+        self.pass_tokens = min(max(budget // (cached_width * module.dtype.itemsize), 1024), 8192)
+        self._head_rows = max(budget // (8 * self.vocabulary), 16)
+
+    def check(self, ids: Sequence[int], extra: int = 0) -> None:
+        """Refuse what would otherwise fail deep inside torch, or go wrong unnoticed."""
+        if len(ids) == 0:
+            raise InputError("the sequence of token ids is empty")
+        if len(ids) + extra > self.traits.context:
+            raise InputError(f"{len(ids) + extra:,} tokens do not fit the model's context of {self.traits.context:,}")
+        if min(ids) < 0 or max(ids) >= self.vocabulary:
+            raise InputError(f"token ids must lie between 0 and {self.vocabulary - 1}")
+
+    def hidden(self, rows: Rows, sources: Sequence[Source] = ()) -> Tensor:
+        """[N, n, width]: what `head` turns into logits."""
+        return self._run(rows, View(rows.positions, rows.valid, sources))
+
+    def hidden_and_cache(self, rows: Rows, sources: Sequence[Source] = ()) -> tuple[Tensor, Cache]:
+        cache = _empty_cache(rows)
+        return self._run(rows, View(rows.positions, rows.valid, sources, cache)), cache
+
+    def cache(self, rows: Rows) -> Cache:
+        cache = _empty_cache(rows)
+        with suppress(Recorded):
+            self._run(rows, View(rows.positions, rows.valid, (), cache, self.module.config.num_hidden_layers - 1))
+        return cache
+
+    def predictor(self, columns: Tensor) -> Tensor:
+        """The columns whose outputs predict the tokens in `columns`."""
+        return (columns - 1).clamp(min=0) if self.traits.shift else columns
+
+    def head(self, hidden: Tensor) -> Tensor:
+        if not self.shares:
+            return hidden.float()
+        if self.module.config.model_type == "modernbert":
+            hidden = self.module.get_submodule("head")(hidden)
+        logits: Tensor = self.module.get_output_embeddings()(hidden)
+        return logits.float()
+
+    def logits_in_chunks(self, hidden: Tensor) -> Iterator[tuple[slice, Tensor]]:
+        """Over a large vocabulary, the logits of all wanted positions at once would dwarf the pass itself."""
+        for start in range(0, len(hidden), self._head_rows):
+            chunk = slice(start, start + self._head_rows)
+            yield chunk, self.head(hidden[chunk])
+
+    def log_probs(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        chunks = self.logits_in_chunks(hidden)
+        return torch.cat([logits.log_softmax(-1).gather(1, targets[chunk, None])[:, 0] for chunk, logits in chunks])
+
+    def batches(self, sizes: Sequence[int], lengths: Sequence[int] | None = None) -> Iterator[list[int]]:
+        """Indices in groups of similar length, whose sizes in tokens add up to about one pass."""
+        batch: list[int] = []
+        total = 0
+        for i in sorted(range(len(sizes)), key=(lengths or sizes).__getitem__):
+            if batch and total + sizes[i] > self.pass_tokens:
+                yield batch
+                batch, total = [], 0
+            batch.append(i)
+            total += sizes[i]
+        if batch:
+            yield batch
+
+    def _run(self, rows: Rows, view: View) -> Tensor:
+        hidden: Tensor
+        if self.shares:
+            hidden = self.module.base_model(rows.ids, position_ids=rows.positions, use_cache=False, view=view)[0]
+        else:
+            hidden = self.module(input_ids=rows.ids, attention_mask=rows.valid).logits
+        return hidden
+
+
+def _empty_cache(rows: Rows) -> Cache:
+    return Cache(rows.positions, torch.ones_like(rows.ids, dtype=torch.bool) if rows.valid is None else rows.valid)

@@ -1,0 +1,135 @@
+"""A folder that belongs to one run, and survives that run's death at any moment.
+
+Whole files are replaced atomically. Logs only grow, a line at a time; a last line without its newline was cut
+short, so readers pass over it and the next writer removes it.
+"""
+
+import json
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from hashlib import sha256
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from unstuck.errors import InputError
+
+FORMAT = 1
+Record = dict[str, Any]
+
+_LOCK = ".lock"
+_PARTIAL = ".partial"
+
+
+@contextmanager
+def open_run(folder: Path, command: str, identity: Record, sources: Record) -> Iterator[None]:
+    """Start a run in `folder`, or take up the one there if its `identity` (sections of settings) is the same.
+
+    `sources` say where the model and data were found. They may move between attempts; their versions may not change.
+    """
+    identity = json.loads(json.dumps(identity))
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder} is a file; --out names a folder")
+    config = folder / "config.json"
+    leftovers = {_LOCK, config.name + _PARTIAL}
+    if config.exists():
+        _check_same(folder, command, identity)
+    elif folder.exists() and any(path.name not in leftovers for path in folder.iterdir()):
+        raise InputError(f"{folder} holds other files and no run; choose another --out")
+    lock = FileLock(folder / _LOCK, blocking=False)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except Timeout:
+        raise InputError(f"another process is writing to {folder}") from None
+    except OSError as error:
+        raise InputError(f"cannot write to {folder}: {error.strerror}") from None
+    try:
+        if config.exists():  # again, since another run may have come and gone before the lock was ours
+            _check_same(folder, command, identity)
+        else:
+            packages = {name: version(name) for name in ("unstuck", "torch", "transformers")}
+            names = {key: None if value is None else str(value) for key, value in sources.items()}
+            write_json(config, {"format": FORMAT, "command": command, **identity, "sources": names, "packages": packages})
+        yield
+    finally:
+        lock.release()
+
+
+def default_folder(name: str, identity: Record) -> Path:
+    """The same settings give the same folder, so that repeating a command resumes it."""
+    return Path("runs") / f"{name}-{sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:8]}"
+
+
+def read_config(folder: Path) -> Record:
+    try:
+        config = dict(json.loads((folder / "config.json").read_bytes()))
+        later = config["format"] > FORMAT
+    except (OSError, ValueError, TypeError, KeyError):
+        raise InputError(f"{folder} is no run folder: its config.json is missing, damaged or not a run's") from None
+    if later:
+        raise InputError(f"{folder} was written by a later unstuck; upgrade to open it")
+    return config
+
+
+def read_log(path: Path) -> Iterator[Record]:
+    if not path.exists():
+        return
+    with path.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            if line.endswith(b"\n") and line.strip():
+                try:
+                    yield dict(json.loads(line))
+                except (ValueError, TypeError):
+                    raise InputError(f"{path}, line {number} is damaged; delete that line to go on") from None
+
+
+def append(path: Path, record: Record) -> None:
+    with path.open("a+b") as file:
+        if file.tell() and (file.seek(-1, os.SEEK_END), file.read())[1] != b"\n":
+            file.seek(0)
+            file.truncate(sum(len(line) for line in file if line.endswith(b"\n")))
+        file.write(_line(record))
+
+
+def rewrite_log(path: Path, records: Iterable[Record]) -> None:
+    with replacing(path) as partial, partial.open("wb") as file:
+        file.writelines(map(_line, records))
+
+
+def write_json(path: Path, value: Record) -> None:
+    with replacing(path) as partial:
+        partial.write_text(json.dumps(value, indent=2) + "\n")
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A name to write a file under; it takes `path`'s place only once it is whole and on the disk."""
+    partial = path.with_name(path.name + _PARTIAL)
+    try:
+        yield partial
+        with partial.open("r+b") as file:
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _line(record: Record) -> bytes:
+    return json.dumps(record, separators=(",", ":")).encode() + b"\n"
+
+
+def _check_same(folder: Path, command: str, identity: Record) -> None:
+    stored = read_config(folder)
+    if stored.get("command") != command:
+        raise InputError(f"{folder} holds a run of `unstuck {stored.get('command')}`; choose another --out")
+    for section, values in identity.items():
+        for key, value in values.items():
+            if (old := stored.get(section, {}).get(key)) != value:
+                raise InputError(
+                    f"{folder} holds a run with other {section} ({key} was {old!r}, and is now {value!r}); "
+                    "choose another --out"
+                )

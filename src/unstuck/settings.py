@@ -1,0 +1,60 @@
+"""Settings are flat, typed and closed: the same names serve as keywords, as flags and as keys of a TOML file."""
+
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from unstuck.errors import InputError, unknown
+
+
+def _split_commas(value: Any) -> Any:
+    items = value if isinstance(value, list | tuple) else [value]
+    parts = [part for item in items for part in (item.split(",") if isinstance(item, str) else [item])]
+    return [part.strip() if isinstance(part, str) else part for part in parts if part != ""]
+
+
+Commas = BeforeValidator(_split_commas)
+"""A list may also be written as `a,b,c`."""
+
+Count = Annotated[int, Field(ge=1)]
+Name = Annotated[str, BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value)]
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+    @classmethod
+    def of(cls, values: dict[str, Any]) -> Self:
+        for key in values:
+            if key not in cls.model_fields:
+                raise unknown("setting", key, cls.model_fields)
+        try:
+            return cls(**values)
+        except ValidationError as error:
+            raise InputError(describe(error)) from None
+
+    def given(self, part: type["Settings"]) -> dict[str, Any]:
+        """The values of `part`'s settings that the user chose."""
+        return self.model_dump(include=set(part.model_fields), exclude_unset=True)
+
+
+def describe(error: ValidationError) -> str:
+    fault = error.errors()[0]
+    return f"bad value {fault['input']!r} for {fault['loc'][0]}: {fault['msg'].lower()}"
+
+
+class Machine(Settings):
+    dtype: str = "auto"
+    """float32 or bfloat16. By default, large models use bfloat16 where it is fast."""
+    device: str = "auto"
+    """cpu, cuda, cuda:N or mps. By default, the best one present."""
+
+
+class World(Settings):
+    env: str = "household"
+    """household (built in) or alfworld."""
+    data: Path | None = None
+    """The environment's data folder. For alfworld, ALFWORLD_DATA also names it."""
+    split: str | None = None
+    """Which of the environment's task sets. By default its test split, and for training its training split."""
