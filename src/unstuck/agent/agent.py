@@ -134,7 +134,7 @@ class Agent:
             draft.proposal_tokens += samples.tokens
             valid = () if self.select == "sample" else draft.situation.actions
             for ids in samples.replies:
-                text = prompter.chat.decode(ids)
+                text = prompter.text(ids)
                 reply = prompter.layout.read(text)
                 draft.proposals.append(text)
                 draft.replies.append(reply)

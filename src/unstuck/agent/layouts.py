@@ -22,6 +22,7 @@ class Reply(NamedTuple):
 class Layout(ABC):
     system: str | None = None
     """None for a bare prompt, outside any chat template."""
+    thought_label = ""
     action_label = ""
     pads_candidates = False
     """Whether a scored action is padded to a whole reply's length, as the model saw it in training."""
@@ -41,6 +42,7 @@ class React(Layout):
     """The paper's order: rules, an example, the reply's format, the goal, the opening, recent turns, valid actions."""
 
     system = "You reach goals in a text environment, one action at a time."
+    thought_label = "Thought:"
     action_label = "Action:"
 
     _REPLY = re.compile(r"Thought:(.*?)Action:[ \t]*\n?[ \t]*(\S[^\n]*)", re.DOTALL | re.IGNORECASE)
@@ -82,20 +84,23 @@ class React(Layout):
 
 
 class Compact(Layout):
-    """For small models trained on it, where each token counts: the goal, past actions, the latest observation and the
-    valid actions, with repetition folded away. The reply is the bare action."""
+    """For small models trained on it, where each token counts: the valid actions, the latest observation, past actions
+    and the goal, with repetition folded away. The reply is the bare action.
+
+    The goal comes last because a small model finds what lies at a fixed distance from the reply far sooner.
+    """
 
     pads_candidates = True
 
     def pieces(self, situation: Situation) -> list[Piece]:
         history = situation.history
         return [
-            ("frame", "goal"),
-            ("goal", f" {situation.goal}"),
+            ("choices", f"can {_fold_actions(situation.actions)}".rstrip()),
+            ("observation", f" saw {_squeeze(history[-1].observation if history else situation.opening)}".rstrip()),
             ("frame", " did"),
             *(("action", f" {turn.action}") for turn in history),
-            ("observation", f" saw {_squeeze(history[-1].observation if history else situation.opening)}".rstrip()),
-            ("choices", f" can {_fold_actions(situation.actions)}".rstrip()),
+            ("frame", " goal"),
+            ("goal", f" {situation.goal}"),
             ("frame", " >"),
         ]
 

@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 from functools import lru_cache
-from itertools import chain
+from itertools import accumulate, chain, pairwise
 from typing import NamedTuple
 
 from unstuck.agent.layouts import LAYOUTS, Reply, Tag
@@ -13,6 +13,9 @@ from unstuck.errors import InputError
 from unstuck.models.diffusion import DiffusionModel
 
 _CHARACTERS_PER_TOKEN = 32  # more than real text has; longer pieces are cut before they are tokenised
+
+
+Segment = tuple[Tag, tuple[int, ...]]
 
 
 class Spanned(NamedTuple):
@@ -27,6 +30,8 @@ class Prompter:
         self.chat, self.layout, self.settings = model.chat, LAYOUTS[settings.prompt], settings
         self.traits = model.network.traits
         self.frame = ((), ()) if self.layout.system is None else self.chat.frame(self.layout.system)
+        # A model that has to be led out of its own reasoning is also given the reply's first word, as in the paper.
+        self.opener = self.layout.thought_label if self.chat.family.prefill else ""
 
     def prompt(self, situation: Situation, scoring: bool = False) -> Spanned:
         """The prompt and the goal's place in it. The oldest turns go first if it is too long; the goal always stays.
@@ -36,6 +41,9 @@ class Prompter:
         goal = situation.goal.strip()
         if not goal:
             raise InputError("the goal is empty")
+        most = self.traits.context * _CHARACTERS_PER_TOKEN
+        if len(goal) > most:
+            raise InputError(f"the goal is too long: {len(goal):,} characters, for a context of {self.traits.context:,} tokens")
         copies = _copies_of(goal)
 
         def hide(text: str) -> str:
@@ -47,23 +55,23 @@ class Prompter:
             history = tuple(Turn(hide(turn.action), hide(turn.observation)) for turn in history)
             situation = replace(situation, history=history, actions=tuple(map(hide, situation.actions)))
 
-        room = self.traits.context - self.settings.reply_tokens - sum(map(len, self.frame))
-        most = self.traits.context * _CHARACTERS_PER_TOKEN
+        before, after = self.frame[0], self.frame[1] + (() if scoring else self.chat.encode(self.opener))
+        room = self.traits.context - self.settings.reply_tokens - len(before) - len(after)
         while True:
             segments = [
-                (tag, self.chat.encode(hide(text) if scoring and tag == "example" else text[:most]))
+                (tag, self.chat.encode(hide(text) if scoring and tag == "example" else text[: most + 1]))
                 for tag, text in self.layout.pieces(situation)
             ]
             excess = sum(len(ids) for _, ids in segments) - room
             if excess <= 0 or len(situation.history) <= 1:
                 break
-            situation = replace(situation, history=situation.history[1:])
-        if excess > 0 or len(goal) >= most:
-            segments = self._clip(segments, room, len(goal) >= most)
+            situation = replace(situation, history=situation.history[_turns_to_drop(segments, excess) :])
+        if excess > 0:
+            segments = self._clip(segments, room)
 
         where = [tag for tag, _ in segments].index("goal")
-        start = len(self.frame[0]) + sum(len(ids) for _, ids in segments[:where])
-        ids = list(chain(self.frame[0], *(ids for _, ids in segments), self.frame[1]))
+        start = len(before) + sum(len(ids) for _, ids in segments[:where])
+        ids = list(chain(before, *(ids for _, ids in segments), after))
         return Spanned(ids, (start, start + len(segments[where][1])))
 
     def candidate(self, action: str) -> Spanned:
@@ -76,33 +84,42 @@ class Prompter:
 
     def reply(self, reply: Reply) -> list[int]:
         """A whole canvas to learn from: the reply, then stop tokens."""
-        ids = [*self.chat.encode(self.layout.write(reply)), self.traits.stop_ids[0]]
+        ids = [*self.chat.encode(self.layout.write(reply).removeprefix(self.opener)), self.traits.stop_ids[0]]
         return self._padded(ids[: self.settings.reply_tokens])
+
+    def text(self, ids: list[int]) -> str:
+        """A sampled reply, as the layout reads it."""
+        return self.opener + self.chat.decode(ids)
 
     def is_complete(self, ids: list[int]) -> bool:
         """Whether the action's line has ended, so that no later token can change the action."""
-        lines, _, _ = self.chat.decode(ids).rpartition("\n")
+        lines, _, _ = self.text(ids).rpartition("\n")
         return self.layout.read(lines) is not None
 
     def _padded(self, ids: list[int]) -> list[int]:
         return ids + [self.traits.stop_ids[-1]] * (self.settings.reply_tokens - len(ids))
 
-    def _clip(
-        self, segments: list[tuple[Tag, tuple[int, ...]]], room: int, goal_was_cut: bool
-    ) -> list[tuple[Tag, tuple[int, ...]]]:
+    def _clip(self, segments: list[Segment], room: int) -> list[Segment]:
         """Cut the ends off the longest pieces, sparing the goal and the frame."""
         spared = ("goal", "frame")
         room -= sum(len(ids) for tag, ids in segments if tag in spared)
-        if room < 0 or goal_was_cut:
+        if room < 0:
             goal = sum(len(ids) for tag, ids in segments if tag == "goal")
             raise InputError(
-                f"the goal is too long: it has {goal:,} tokens or more, and the model's context of "
+                f"the goal is too long: it has {goal:,} tokens, and the model's context of "
                 f"{self.traits.context:,} leaves {max(room + goal, 0):,} beside a reply of {self.settings.reply_tokens}"
             )
         lengths = sorted(len(ids) for tag, ids in segments if tag not in spared)
         while lengths[0] * len(lengths) <= room:
             room -= lengths.pop(0)
         return [(tag, ids if tag in spared else ids[: room // len(lengths)]) for tag, ids in segments]
+
+
+def _turns_to_drop(segments: list[Segment], excess: int) -> int:
+    """The fewest that are enough, and never the last. Each turn has one action, after its thought."""
+    starts = [i - (segments[i - 1][0] == "thought") for i, (tag, _) in enumerate(segments) if tag == "action"]
+    freed = accumulate(sum(len(ids) for _, ids in segments[start:end]) for start, end in pairwise(starts))
+    return next((count for count, tokens in enumerate(freed, 1) if tokens >= excess), len(starts) - 1)
 
 
 @lru_cache(maxsize=1024)

@@ -13,7 +13,7 @@ _SLOT = "\0"
 # A masked LM has no template of its own. These are the markers that the dllm-hub ModernBERT chat models learnt.
 _MARKED_TURNS = (
     "{% for message in messages %}{% set tag = 'SYS' if message.role == 'system' else 'Question' %}"
-    "[{{ tag }}]\n{{ message.content }}\n[/{{ tag }}]\n\n{% endfor %}[Answer]\n"
+    "[{{ tag }}]\n{{ message.content }}\n[/{{ tag }}]\n\n{% endfor %}[Answer]{{ '\n' }}"
 )
 
 

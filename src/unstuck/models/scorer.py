@@ -20,14 +20,12 @@ from unstuck.models.network import Network, Rows, pad
 Masks = NDArray[np.bool_]  # [M, L]
 
 MASKS = 32
-_STRATUM = 16
 
 
 def draw_masks(length: int, count: int, seed: int) -> Masks:
-    """Masks whose sizes are uniform on 1..length, and evenly spread within each 16, as in LLaDA's estimator."""
+    """Masks whose sizes are uniform on 1..length and evenly spread, as in LLaDA's estimator."""
     rng = np.random.default_rng(seed)
-    strata = [min(_STRATUM, count - done) for done in range(0, count, _STRATUM)]
-    sizes = np.concatenate([np.rint(rng.integers(length) + np.arange(b) * length / b) % length + 1 for b in strata])
+    sizes = (rng.integers(length) + np.arange(count) * length) // count + 1
     masks: Masks = rng.random((count, length)).argsort(1) < sizes[:, None]
     return masks
 

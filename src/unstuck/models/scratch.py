@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import torch
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerFast
 
 from unstuck.models.chat import Chat
 from unstuck.models.diffusion import DiffusionModel
@@ -38,8 +38,28 @@ def new_model(texts: Iterable[str], width: int, layers: int, seed: int, device: 
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         module = AutoModelForCausalLM.from_config(config)
+    _prime(module)
     traits = Traits("scratch", tokenizer.mask_token_id, (tokenizer.eos_token_id,), CONTEXT)
     return DiffusionModel(Network(module.to(device).eval(), traits), Chat(tokenizer, STOCK, []))
+
+
+@torch.no_grad()
+def _prime(module: PreTrainedModel) -> None:
+    """Start with heads that find equal tokens and copy what they attend to.
+
+    An agent mostly matches and copies names. From a plain random start, finding that out takes most of a short run.
+    """
+    weights = dict(module.named_parameters())
+    for layer in range(module.config.num_hidden_layers):
+        query, key, value, out = (weights[f"model.layers.{layer}.self_attn.{part}_proj.weight"] for part in "qkvo")
+        query *= 1.7
+        key *= 1.7
+        key[: len(key) // 2] = query[: len(key) // 2]
+        out.copy_(value.T)
+        weights[f"model.layers.{layer}.mlp.down_proj.weight"].zero_()
+    # Large embeddings keep a token's identity above what the layers add; the tied head's scale stays as it was.
+    weights["model.embed_tokens.weight"] *= 8
+    weights["model.norm.weight"] /= 8
 
 
 def _train_tokenizer(texts: Iterable[str]) -> PreTrainedTokenizerFast:

@@ -1,11 +1,12 @@
 """An expert's play, as masked examples.
 
 The expert is made to slip now and then, so that the model also sees the states that its own mistakes lead to.
-Each step gives one of two examples:
+Each step gives one of three examples, and none shows a slip as the right action:
 
-- the reply masked: the label is what the expert would do there, never the slip;
-- the goal masked, in the scorer's layout: the action shown is the one that was played, slip or not. So the model
-  learns p(goal | state, action) of the very process that made the data, which is what reverse scoring asks for.
+- the expert's reply, masked;
+- the goal masked, in the scorer's layout, followed by the expert's action;
+- a decoy: an unrelated goal masked, followed by a wrong action. Once the history has given the goal away, plain
+  p(goal | state, action) is the same for all actions. Decoys teach that an aimless action explains no goal.
 """
 
 from collections.abc import Iterator, Sequence
@@ -26,7 +27,6 @@ _NO_OPENING = 0.25  # a user's own loop need not pass the first observation
 class Moment(NamedTuple):
     situation: Situation
     advice: Reply
-    played: str
 
 
 class Example(NamedTuple):
@@ -41,12 +41,25 @@ class Demonstrations:
     envs: Sequence[Env]
     tasks: Sequence[Task]
     slips: float
+    goal_share: float
+    decoys: float
 
     def moments(self, seed: int) -> Iterator[Moment]:
         """Endless, and the same for the same seed."""
         rng = Random(seed)
         while True:
             yield from self._episode(rng.choice(self.envs), rng.choice(self.tasks), rng)
+
+    def example(self, moment: Moment, prompter: Prompter, rng: Random) -> Example:
+        situation, advice = moment
+        action, of_goal = advice.action, rng.random() < self.goal_share
+        if of_goal and rng.random() < self.decoys and (wrong := [a for a in situation.actions if a != action]):
+            situation, action = replace(situation, goal=rng.choice(self.tasks).goal), _slip(wrong, rng)
+        context, span = prompter.prompt(situation, scoring=of_goal)
+        tail = prompter.candidate(action).ids if of_goal else prompter.reply(advice)
+        positions = range(*span) if of_goal else range(len(context), len(context) + len(tail))
+        count = len(positions) if rng.random() < _WHOLE_SPAN else rng.randint(1, len(positions))
+        return Example(context + tail, rng.sample(positions, count), of_goal)
 
     def _episode(self, env: Env, task: Task, rng: Random) -> list[Moment]:
         moments = []
@@ -56,22 +69,13 @@ class Demonstrations:
             advice = Reply(*env.expert(situation))
             played = _slip(situation.actions, rng) if situation.actions and rng.random() < self.slips else advice.action
             shown = replace(situation, opening="") if rng.random() < _NO_OPENING else situation
-            moments.append(Moment(shown, advice, played))
+            moments.append(Moment(shown, advice))
             return [Decision(played, advice.thought)]
 
         (episode,) = play(env, decide, [(task, 0)], env.step_limit or MAX_STEPS, 1)
         if episode.error:
             raise RuntimeError(f"the environment failed on {task.id}: {episode.error}")
         return moments
-
-
-def make_example(moment: Moment, prompter: Prompter, goal_share: float, rng: Random) -> Example:
-    of_goal = rng.random() < goal_share
-    context, span = prompter.prompt(moment.situation, scoring=of_goal)
-    tail = prompter.candidate(moment.played).ids if of_goal else prompter.reply(moment.advice)
-    positions = range(*span) if of_goal else range(len(context), len(context) + len(tail))
-    count = len(positions) if rng.random() < _WHOLE_SPAN else rng.randint(1, len(positions))
-    return Example(context + tail, rng.sample(positions, count), of_goal)
 
 
 def _slip(actions: Sequence[str], rng: Random) -> str:

@@ -21,11 +21,13 @@ class SftSettings(World):
     batch: Count = 32
     """Examples in a step."""
     lr: Annotated[float, Field(gt=0)] | None = None
-    """The peak learning rate: by default 3e-3 for a model trained here from scratch, and 2e-5 for any other."""
+    """The peak learning rate: by default 4e-3 for a model trained here from scratch, and 2e-5 for any other."""
     goal_share: Share = 0.35
     """The share of examples that mask the goal. Reverse scoring is learnt from these."""
     slips: Share = 0.15
     """How often a random valid action is played in place of the expert's."""
+    decoys: Share = 0.3
+    """The share of goal examples that pair a wrong action with an unrelated goal. 0 gives the plain objective."""
     width: Annotated[int, Field(ge=32, multiple_of=32)] = 128
     """Of a new model."""
     layers: Count = 5

@@ -26,11 +26,12 @@ from unstuck.models.network import Network, Rows
 from unstuck.models.scratch import new_model
 from unstuck.runs.folder import append, default_folder, open_run, read_log, rewrite_log
 from unstuck.seeds import derive_seed
-from unstuck.training.demonstrations import Demonstrations, Example, make_example
+from unstuck.training.demonstrations import Demonstrations, Example
 from unstuck.training.optimizer import Optimizer
 from unstuck.training.settings import SftSettings
 
 ROUND = 200
+_SORTED_BATCHES = 6
 _SURVEY = 10_000  # moments from which a new tokenizer and the reply's length are chosen
 
 
@@ -41,7 +42,7 @@ def sft(*, progress: Callable[[int, int, str], None] | None = None, **settings: 
         raise InputError("width and layers shape a new model; leave them out when starting from --model")
     envs = [make_env(s.env, data=s.data, protocol=protocol) for protocol in s.protocols]
     split = s.split or envs[0].training_split
-    data = Demonstrations(envs, envs[0].tasks(split), s.slips)
+    data = Demonstrations(envs, envs[0].tasks(split), s.slips, s.goal_share, s.decoys)
     model, agent = _prepare_model(s, data)
     identity = {
         "settings": s.model_dump(mode="json", exclude={"out", "model", "data", "device"}) | {"split": split},
@@ -95,7 +96,7 @@ def _train(
 ) -> None:
     network, checkpoint, metrics = model.network, out / "checkpoint.safetensors", out / "metrics.jsonl"
     small = network.traits.family == "scratch"
-    peak = s.lr or (3e-3 if small else 2e-5)
+    peak = s.lr or (4e-3 if small else 2e-5)
     optimizer = Optimizer(network.module, muon=small)
     step = optimizer.load(checkpoint) if checkpoint.exists() else 0
     rewrite_log(metrics, [line for line in read_log(metrics) if line["step"] <= step])
@@ -117,11 +118,13 @@ def _train(
 def _round(data: Demonstrations, prompter: Prompter, s: SftSettings, step: int) -> Iterator[list[Example]]:
     rng = Random(derive_seed(s.seed, "masks", step))
     moments = islice(data.moments(derive_seed(s.seed, "play", step)), min(ROUND, s.steps - step) * s.batch)
-    examples = [make_example(moment, prompter, s.goal_share, rng) for moment in moments]
-    # Batches of similar length waste little on padding.
-    examples.sort(key=lambda example: len(example.ids))
-    batches = [examples[start : start + s.batch] for start in range(0, len(examples), s.batch)]
-    yield from rng.sample(batches, len(batches))
+    examples = [data.example(moment, prompter, rng) for moment in moments]
+    rng.shuffle(examples)
+    # Batches of similar length waste little on padding. Sorting only a few at a time keeps each of them varied.
+    for first in range(0, len(examples), _SORTED_BATCHES * s.batch):
+        window = sorted(examples[first : first + _SORTED_BATCHES * s.batch], key=lambda example: len(example.ids))
+        batches = [window[start : start + s.batch] for start in range(0, len(window), s.batch)]
+        yield from rng.sample(batches, len(batches))
 
 
 def _backward(network: Network, batch: Sequence[Example]) -> dict[str, float | None]:

@@ -46,7 +46,7 @@ class Interpreter(Env):
 
     def reset(self, task: Task) -> Step:
         game, subgoals = self.load(task)
-        text = world.look(game, game.start)
+        text = world.opening(game)
         self._episode = Episode(game, subgoals, game.start, world.commands(game, game.start), view=text)
         if self.protocol == "native":
             text = f"-= Welcome to TextWorld, ALFRED! =-\n\n{text}\n\nYour task is to: {game.sentence}"

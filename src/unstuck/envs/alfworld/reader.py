@@ -141,7 +141,7 @@ def _dialect(domain: str, grammar: str) -> tuple[Wording, str | None]:
         grammar = grammar.replace(new.format(**slots), old.format(**slots))
     if _fingerprint(grammar) != _GRAMMAR:
         raise InputError("its wording (grammar) is not that of any ALFWorld release")
-    return Wording(*phrases), help[1].replace("\\n", "\n") if help else None
+    return Wording(*phrases), help[1].replace("\\n", "\n").lstrip() if help else None
 
 
 def _strip_comments(pddl: str) -> str:

@@ -11,6 +11,7 @@ Command = tuple[str, str, str]
 """A verb, an object and a receptacle; "" where the verb takes none."""
 
 NOTHING_HAPPENS = "Nothing happens."
+_ROOM = "You are in the middle of a room. Looking quickly around you, you see {}."
 
 
 def commands(game: Game, state: State) -> dict[str, Command]:
@@ -84,7 +85,7 @@ def apply(game: Game, state: State, command: Command) -> tuple[State, str]:
         case "help":
             return state, game.help or ""
         case _:
-            return state, look(game, state)
+            return state, _look(game, state)
 
 
 def won(game: Game, state: State) -> bool:
@@ -108,10 +109,14 @@ def won(game: Game, state: State) -> bool:
     return False
 
 
-def look(game: Game, state: State) -> str:
+def opening(game: Game) -> str:
+    return _look(game, game.start) if _here(game, game.start) else _ROOM.format(_some(game.spots))
+
+
+def _look(game: Game, state: State) -> str:
     here = _here(game, state)
     if not here:
-        return f"You are in the middle of a room. Looking quickly around you, you see {_some(game.spots)}."
+        return _ROOM.format("nothing")
     # The stock engine knows "not in r" only of objects taken from r, and lists one once for each such r.
     loose = [o for o in state.nearby.get(state.at, ()) for r in here if ("taken", o, r) in state.facts]
     return f"You are facing the {_listing(here)}. Next to it, you see {_some(loose)}."

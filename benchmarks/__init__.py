@@ -1,0 +1,26 @@
+"""Speed and approximation error. Run each as `python -m benchmarks.NAME` on a quiet machine."""
+
+import platform
+import re
+from pathlib import Path
+from statistics import median
+from time import perf_counter
+
+
+def hardware():
+    import torch
+
+    info = Path("/proc/cpuinfo")
+    name = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    gpu = f", {torch.cuda.get_device_name()}" if torch.cuda.is_available() else ""
+    return f"{name[1] if name else platform.machine()}, {torch.get_num_threads()} threads{gpu}, torch {torch.__version__}"
+
+
+def seconds(call, repeats=1):
+    """The median time of a call."""
+    times = []
+    for _ in range(repeats):
+        started = perf_counter()
+        call()
+        times.append(perf_counter() - started)
+    return median(times)

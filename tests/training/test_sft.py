@@ -1,0 +1,97 @@
+from importlib import import_module
+from itertools import islice
+from pathlib import Path
+from random import Random
+
+import pytest
+import torch
+
+from tests.tiny import write_checkpoint
+from unstuck import Agent, InputError, load_model, make_env, sft
+from unstuck.runs.folder import read_log
+from unstuck.training.demonstrations import Demonstrations, Example
+
+module = import_module("unstuck.training.sft")
+SMALL = {"width": 32, "layers": 2, "batch": 4, "device": "cpu"}
+
+
+def losses(folder):
+    return [line["loss"] for line in read_log(Path(folder) / "metrics.jsonl")]
+
+
+def test_a_new_model_learns_and_names_its_own_prompt():
+    final = sft(**SMALL | {"batch": 8}, steps=150, out="run")
+    assert sum(losses("run")[-20:]) < 0.6 * sum(losses("run")[:20])
+    assert sorted(path.name for path in Path("run").glob("[!.]*")) == ["config.json", "final", "metrics.jsonl"]
+    assert Agent(final).settings.prompt == Agent("run").settings.prompt == "compact"
+
+
+def test_an_interrupted_run_ends_with_the_same_weights(monkeypatch):
+    monkeypatch.setattr(module, "ROUND", 4)
+
+    def interrupt(step, *_):
+        if step == 7:
+            raise KeyboardInterrupt
+
+    whole = sft(**SMALL, steps=10, out="whole")
+    with pytest.raises(KeyboardInterrupt):
+        sft(**SMALL, steps=10, out="broken", progress=interrupt)
+    resumed = []
+    final = sft(**SMALL, steps=10, out="broken", progress=lambda step, *_: resumed.append(step))
+    assert resumed == [5, 6, 7, 8, 9, 10]
+    assert (final / "model.safetensors").read_bytes() == (whole / "model.safetensors").read_bytes()
+    assert losses("broken") == losses("whole")
+
+
+@pytest.mark.parametrize("family", ["llada", "Dream", "modernbert"])
+def test_a_checkpoint_is_taught_and_stays_its_family(family):
+    write_checkpoint("start", family)
+    before = load_model("start")
+    after = load_model(sft(model="start", steps=6, batch=1, lr=1e-2, goal_share=0, out="run"))
+    assert after.network.traits == before.network.traits
+    assert Agent(after).settings.prompt == "react"
+    assert losses("run")[-1] < losses("run")[0]
+
+
+@pytest.mark.parametrize("family", ["llada", "Dream"])
+def test_the_loss_is_minus_phi_however_the_batch_is_split(family, monkeypatch):
+    monkeypatch.setattr(module, "has_fast_bfloat16", lambda _: False)
+    write_checkpoint("start", family)
+    model = load_model("start")
+    batch = [Example(list(range(10, 10 + n)), masked, False) for n, masked in [(9, [8]), (30, [0, 4, 5]), (14, [3, 13])]]
+    phis = [model.score_span(ids, (0, len(ids)), [[]], masks=[[i in masked for i in range(len(ids))]], exact=True)[0] for ids, masked, _ in batch]
+    gradients = []
+    for model.network.pass_tokens in (1000, 10):
+        model.network.module.zero_grad()
+        assert module._backward(model.network, batch)["loss"] == pytest.approx(-sum(phis) / 3, abs=1e-4)
+        gradients.append([weight.grad.clone() for weight in model.network.module.parameters()])
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("decoys", [0, 1])
+def test_only_a_decoy_shows_a_wrong_action(starter, decoys):
+    env, prompter, rng = make_env(), Agent(starter).prompter, Random(0)
+    data = Demonstrations([env], env.tasks("train"), slips=0.5, goal_share=0.5, decoys=decoys)
+    for moment in islice(data.moments(0), 200):
+        ids, masked, of_goal = data.example(moment, prompter, rng)
+        context, _, action = starter.chat.decode(ids).rpartition(" > ")
+        assert (action != moment.advice.action) == bool(decoys and of_goal)
+        reply_start = len(ids) - prompter.settings.reply_tokens
+        first = reply_start - 1 - len(starter.chat.encode(context.rpartition(" goal")[2])) if of_goal else reply_start
+        assert set(masked) <= set(range(first, reply_start - 1 if of_goal else len(ids)))
+
+
+def test_a_diverging_run_stops_without_a_model():
+    with pytest.raises(FloatingPointError, match="lower lr"):
+        sft(**SMALL, steps=30, lr=1e20, out="run")
+    assert not Path("run/final").exists()
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [({"reply_tokens": 3}, "raise reply_tokens"), ({"model": "starter-diffusion", "width": 64}, "new model"), ({"width": 50}, "width")],
+)
+def test_bad_settings_are_refused_before_training(settings, cause):
+    with pytest.raises(InputError, match=cause):
+        sft(steps=2, out="run", **settings)
+    assert not Path("run").exists()
