@@ -13,7 +13,9 @@ def hardware():
     info = Path("/proc/cpuinfo")
     name = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
     gpu = f", {torch.cuda.get_device_name()}" if torch.cuda.is_available() else ""
-    return f"{name[1] if name else platform.machine()}, {torch.get_num_threads()} threads{gpu}, torch {torch.__version__}"
+    return (
+        f"{name[1] if name else platform.machine()}, {torch.get_num_threads()} threads{gpu}, torch {torch.__version__}"
+    )
 
 
 def seconds(call, repeats=1):

@@ -38,7 +38,8 @@ def main():
         times["step"][1].append(seconds(partial(play, lambda action: (env.step(action), env.actions()), actions)) / 30)
     print(f"{hardware()}; means over {args.games} games")
     for name, (theirs, ours) in times.items():
-        print(f"{name}: stock {1e3 * fmean(theirs):.1f} ms, unstuck {1e3 * fmean(ours):.3f} ms, {fmean(theirs) / fmean(ours):.0f}x")
+        slow, fast = 1e3 * fmean(theirs), 1e3 * fmean(ours)
+        print(f"{name}: stock {slow:.1f} ms, unstuck {fast:.3f} ms, {slow / fast:.0f}x")
 
 
 if __name__ == "__main__":

@@ -32,7 +32,9 @@ def build(name, width):
         return unstuck.load_model(name).network
     # LLaDA-8B with its width scaled: 32 layers, heads of 128, an MLP of 3 widths, and the head's share of the work.
     shape = {"hidden_size": width, "intermediate_size": 3 * width, "num_attention_heads": width // 128}
-    config = AutoConfig.for_model("llama", vocab_size=126464 * width // 4096, num_hidden_layers=32, is_causal=False, **shape)
+    config = AutoConfig.for_model(
+        "llama", vocab_size=126464 * width // 4096, num_hidden_layers=32, is_causal=False, **shape
+    )
     torch.manual_seed(0)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         module = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
@@ -53,7 +55,9 @@ def propose(network, prompt, seeds, cache):
 def default_path(network, context, _whole):
     prompt, span, tails = workload(network, context)
     queries = [Query(prompt + tail, span, context, draw_masks(GOAL, MASKS, 0)) for tail in tails]
-    return seconds(lambda: score(network, queries), 3), seconds(lambda: propose(network, prompt, range(PROPOSALS), "frozen"), 3)
+    return seconds(lambda: score(network, queries), 3), seconds(
+        lambda: propose(network, prompt, range(PROPOSALS), "frozen"), 3
+    )
 
 
 def baseline(network, context, whole):

@@ -50,7 +50,9 @@ def main():
     parser.add_argument("--data", help="ALFWorld's folder; without it, household")
     parser.add_argument("--states", type=int, default=100)
     args = parser.parse_args()
-    env, split = (unstuck.make_env("alfworld", data=args.data), "valid_seen") if args.data else (unstuck.make_env(), "train")
+    env, split = (
+        (unstuck.make_env("alfworld", data=args.data), "valid_seen") if args.data else (unstuck.make_env(), "train")
+    )
     agent = unstuck.Agent(args.model)
     network, errors, lengths = agent.model.network, {}, []
     print(f"{args.model}, {network.module.dtype}; {hardware()}")
@@ -60,9 +62,13 @@ def main():
         reference = estimate(network, queries, 192, seed, exact=True)
         policies = {
             "no scoring": np.full(len(candidates), 1 / len(candidates)),
-            "Algorithm 1: 64 masks anew for each candidate": estimate(network, queries, 64, seed + 10, True, shared=False),
+            "Algorithm 1: 64 masks anew for each candidate": estimate(
+                network, queries, 64, seed + 10, True, shared=False
+            ),
         } | {
-            f"cached, {masks} shared masks" + " (default)" * (masks == MASKS): estimate(network, queries, masks, seed + 20, False)
+            f"cached, {masks} shared masks" + " (default)" * (masks == MASKS): estimate(
+                network, queries, masks, seed + 20, False
+            )
             for masks in (8, 16, 32, 64)
         }
         for name, probabilities in policies.items():

@@ -58,7 +58,9 @@ def write_checkpoint(folder, family, shards=1, context=4096):
         config = stock.config.to_dict()
     else:
         shape |= {"num_key_value_heads": 2, "rope_theta": 5000.0, "rms_norm_eps": 1e-5}
-        shape |= {"tie_word_embeddings": family in ("illada", "a2d-qwen3")} | ({"head_dim": 16} if "qwen" in family else {})
+        shape |= {"tie_word_embeddings": family in ("illada", "a2d-qwen3")} | (
+            {"head_dim": 16} if "qwen" in family else {}
+        )
         kind = {"Dream": "qwen2", "a2d-qwen3": "qwen3"}.get(family, "llama")
         stock = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **shape, is_causal=False))
         config = shape | {"model_type": family, "eos_token_id": 2 if family == "illada" else 1}
@@ -69,12 +71,22 @@ def write_checkpoint(folder, family, shards=1, context=4096):
     if family == "llada":
         config = {"model_type": "llada", "d_model": 32, "n_layers": 3, "n_heads": 4, "n_kv_heads": 2, "mlp_ratio": 4}
         config |= {"mlp_hidden_size": 48, "embedding_size": VOCABULARY, "max_sequence_length": context}
-        config |= {"rope_theta": 5000.0, "rms_norm_eps": 1e-5, "weight_tying": False, "mask_token_id": 5, "eos_token_id": 1}
+        config |= {
+            "rope_theta": 5000.0,
+            "rms_norm_eps": 1e-5,
+            "weight_tying": False,
+            "mask_token_id": 5,
+            "eos_token_id": 1,
+        }
         for new, old in _LLADA_NAMES.items():
             weights = {name.replace(new, old): weight for name, weight in weights.items()}
 
     (folder / "remote.py").write_text("raise SystemExit('remote code ran')")
-    remote = {"auto_map": dict.fromkeys(["AutoConfig", "AutoModel", "AutoModelForCausalLM", "AutoModelForMaskedLM"], "remote.X")}
+    remote = {
+        "auto_map": dict.fromkeys(
+            ["AutoConfig", "AutoModel", "AutoModelForCausalLM", "AutoModelForMaskedLM"], "remote.X"
+        )
+    }
     (folder / "config.json").write_text(json.dumps(config | remote))
     files = {name: f"model-{i % shards + 1:05}-of-{shards:05}.safetensors" for i, name in enumerate(weights)}
     if shards == 1:
@@ -82,7 +94,9 @@ def write_checkpoint(folder, family, shards=1, context=4096):
     else:
         (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
     for file in set(files.values()):
-        save_file({name: weight for name, weight in weights.items() if files[name] == file}, folder / file, {"format": "pt"})
+        save_file(
+            {name: weight for name, weight in weights.items() if files[name] == file}, folder / file, {"format": "pt"}
+        )
     _write_tokenizer(folder, family)
     return stock.eval()
 
@@ -94,7 +108,9 @@ def _write_tokenizer(folder, family):
         (folder / "vocab.json").write_text(json.dumps(vocabulary))
         (folder / "merges.txt").write_text("#version: 0.2\n")
         settings = {"tokenizer_class": "DreamTokenizer", "auto_map": {"AutoTokenizer": ["remote.X", None]}}
-        settings |= {"added_tokens_decoder": {i: {"content": token, "special": True} for i, token in enumerate(special)}}
+        settings |= {
+            "added_tokens_decoder": {i: {"content": token, "special": True} for i, token in enumerate(special)}
+        }
         (folder / "tokenizer_config.json").write_text(json.dumps(settings | {"chat_template": _CHATML}))
         return
     backend = Tokenizer(models.BPE(vocabulary, []))
@@ -104,7 +120,9 @@ def _write_tokenizer(folder, family):
     roles = {"eos_token": special[2 if family == "illada" else 1]}
     if family == "modernbert":
         roles = {"cls_token": "[CLS]", "pad_token": "[PAD]", "sep_token": "[SEP]", "mask_token": "[MASK]"}
-    PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=_TEMPLATES.get(family), **roles).save_pretrained(folder)
+    PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=_TEMPLATES.get(family), **roles).save_pretrained(
+        folder
+    )
 
 
 class Oracle:

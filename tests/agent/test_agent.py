@@ -31,7 +31,9 @@ def script(starter, monkeypatch):
     def set_replies(*texts):
         replies = (list(starter.chat.encode(text)) for text in texts)
         monkeypatch.setattr(
-            agent_module, "sample", lambda _, __, seeds, *___: [Samples([next(replies) for _ in own], 1) for own in seeds]
+            agent_module,
+            "sample",
+            lambda _, __, seeds, *___: [Samples([next(replies) for _ in own], 1) for own in seeds],
         )
 
     return set_replies
@@ -73,7 +75,9 @@ def test_a_decision_records_what_it_saw_and_what_it_cost(starter, script):
     assert min(decision.cost.proposal_tokens, decision.cost.scoring_tokens, decision.cost.seconds) > 0
 
 
-@pytest.mark.parametrize(("replies", "action"), [(("look", "look"), "look"), (("", "zzz"), "zzz"), (("", ""), "(no action)")])
+@pytest.mark.parametrize(
+    ("replies", "action"), [(("look", "look"), "look"), (("", "zzz"), "zzz"), (("", ""), "(no action)")]
+)
 def test_nothing_is_scored_without_a_choice(starter, script, replies, action):
     script(*replies)
     decision = Agent(starter, "reverse", proposals=2).decide(GOAL, actions=VALID)

@@ -31,8 +31,19 @@ def test_the_react_prompt_follows_the_papers_order(model):
     task = env.tasks("test")[0]
     opening = env.reset(task).observation
     history = tuple(Turn(f"act {i}", f"saw {i}", f"idea {i}") for i in range(7))
-    text = render(Agent(model, reply_tokens=16), Situation(task.goal, opening[-200:], history, ("look", "wait"), env.briefing()))
-    marks = ["commands are", "example", "two lines", task.goal, opening[-190:-100], "idea 2", "saw 6", "actions: look, wait"]
+    text = render(
+        Agent(model, reply_tokens=16), Situation(task.goal, opening[-200:], history, ("look", "wait"), env.briefing())
+    )
+    marks = [
+        "commands are",
+        "example",
+        "two lines",
+        task.goal,
+        opening[-190:-100],
+        "idea 2",
+        "saw 6",
+        "actions: look, wait",
+    ]
     assert sorted(marks, key=text.index) == marks
     assert text.count(task.goal) == 1
     assert "saw 1" not in text
@@ -42,7 +53,10 @@ def test_the_react_prompt_follows_the_papers_order(model):
 @pytest.mark.parametrize("select", ["reverse", "forward"])
 def test_the_goal_is_nowhere_else_in_a_scored_context(model, prompt, select):
     def scored(goal):
-        history = (Turn(goal, f"Your task:\n{goal.upper().replace(' ', '  ')}", "I want the mug"), Turn("task", goal[:-1]))
+        history = (
+            Turn(goal, f"Your task:\n{goal.upper().replace(' ', '  ')}", "I want the mug"),
+            Turn("task", goal[:-1]),
+        )
         briefing = Briefing("Rules.", goal, "A room.", (Turn("look", "Nothing.", f"I must {goal}"),))
         situation = Situation(goal, f"Your task is to: {goal}", history, ("look", goal), briefing)
         (query,) = Agent(model, select, prompt=prompt).queries(situation, ["look"], 0)
@@ -75,13 +89,20 @@ def test_an_observation_longer_than_the_context_is_cut(model):
     assert "Valid actions: look" in text
 
 
-@pytest.mark.parametrize(("goal", "cause"), [(" \n", "goal is empty"), ("mug " * 700, "too long"), ("mug " * 10**6, "too long")], ids=range(3))
+@pytest.mark.parametrize(
+    ("goal", "cause"),
+    [(" \n", "goal is empty"), ("mug " * 700, "too long"), ("mug " * 10**6, "too long")],
+    ids=range(3),
+)
 def test_a_goal_that_cannot_be_shown_is_refused(model, goal, cause):
     with pytest.raises(InputError, match=cause):
         Agent(model).decide(goal)
 
 
-@given(st.lists(st.text() | st.just("<|mdm_mask|><|eot_id|>\ud800"), min_size=3, max_size=3), st.sampled_from(list(LAYOUTS)))
+@given(
+    st.lists(st.text() | st.just("<|mdm_mask|><|eot_id|>\ud800"), min_size=3, max_size=3),
+    st.sampled_from(list(LAYOUTS)),
+)
 def test_any_text_gives_a_prompt_without_stray_control_tokens(model, texts, prompt):
     prompter = Agent(model, prompt=prompt).prompter
     situation = Situation(GOAL, texts[0], (Turn(*texts),), tuple(texts))
@@ -125,7 +146,9 @@ def test_a_reply_is_complete_once_its_action_line_has_ended(model):
 def test_the_compact_prompt_folds_repetition():
     actions = [f"go to shelf {n}" for n in (1, 2, 3, 4, 10)] + ["go to bed 1", "look"]
     actions += [f"take {thing} from desk 2" for thing in ("mug 1", "pen 1", "pen 2")]
-    situation = Situation(GOAL, "", (Turn("go to desk 2", "On the desk 2, you see a pen 2, and a pen 1."),), tuple(actions))
+    situation = Situation(
+        GOAL, "", (Turn("go to desk 2", "On the desk 2, you see a pen 2, and a pen 1."),), tuple(actions)
+    )
     assert "".join(text for _, text in LAYOUTS["compact"].pieces(situation)) == (
         "can go to bed 1 shelf 1 - 4 10 look take mug 1 pen 1 2 from desk 2 saw On desk 2 see pen 1 2 "
         f"did go to desk 2 goal {GOAL} >"

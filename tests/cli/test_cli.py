@@ -49,13 +49,18 @@ def test_bad_input_gives_one_line_and_status_2(capsys, arguments, cause):
     assert_refused(capsys, arguments, cause)
 
 
-@pytest.mark.parametrize(("text", "cause"), [("limt = 3", "unknown setting 'limt'"), ("limit = ", "line 1"), ("limit = 'x'", "limit")])
+@pytest.mark.parametrize(
+    ("text", "cause"), [("limt = 3", "unknown setting 'limt'"), ("limit = ", "line 1"), ("limit = 'x'", "limit")]
+)
 def test_a_bad_config_file(capsys, text, cause):
     Path("c.toml").write_text(text + "\n")
     assert_refused(capsys, "eval --config c.toml", cause)
 
 
-@pytest.mark.parametrize(("name", "cause"), [("model.safetensors", "cut short"), ("tokenizer.json", "cannot load"), ("config.json", "config.json")])
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [("model.safetensors", "cut short"), ("tokenizer.json", "cannot load"), ("config.json", "config.json")],
+)
 def test_a_truncated_model_file(capsys, name, cause):
     shutil.copytree(STARTERS["starter-diffusion"], "model")
     Path("model", name).write_bytes(Path("model", name).read_bytes()[:-300])
@@ -107,7 +112,9 @@ def test_a_person_plays(capsys, monkeypatch):
     env = make_env()
     (episode,) = play(env, expert_policy(env), [(env.tasks("test")[3], 0)], 30, 1)
     actions = [decision.action for decision in episode.decisions]
-    monkeypatch.setattr(sys, "stdin", io.StringIO("\n".join(["/undo", "/hint", "dance", "/undo", "/actions", *actions])))
+    monkeypatch.setattr(
+        sys, "stdin", io.StringIO("\n".join(["/undo", "/hint", "dance", "/undo", "/actions", *actions]))
+    )
     assert main(["play", "--task", "3"]) == 0
     out = capsys.readouterr().out
     assert all(text in out for text in (f"Try: {actions[0]}", "Undone: dance", f"You won in {len(actions)} steps."))

@@ -36,7 +36,10 @@ def test_native_protocol_gives_the_stock_transcripts(games, shared, tasks):
     env, by_id, steps = make_env("alfworld", data=games, protocol="native"), {task.id: task for task in tasks}, 0
     with lzma.open(shared / "data/alfworld/valid_unseen_transcripts.jsonl.xz") as file:
         for game in map(json.loads, file):
-            assert (env.reset(by_id.pop(game["game"])).observation, env.actions()) == (game["observation"], game["admissible"])
+            assert (env.reset(by_id.pop(game["game"])).observation, env.actions()) == (
+                game["observation"],
+                game["admissible"],
+            )
             for expected in game["steps"]:
                 step = env.step(expected["action"])
                 assert (step.observation, env.actions(), step.success) == tuple(
@@ -100,7 +103,9 @@ def test_threads_and_snapshots_do_not_disturb_play(games, tasks):
         return steps
 
     with ThreadPoolExecutor(8) as pool:
-        assert list(pool.map(lambda task: transcript(task, True), tasks[:32])) == [transcript(t, False) for t in tasks[:32]]
+        assert list(pool.map(lambda task: transcript(task, True), tasks[:32])) == [
+            transcript(t, False) for t in tasks[:32]
+        ]
 
 
 @pytest.mark.parametrize(
@@ -120,7 +125,9 @@ def test_a_game_with_other_rules_is_refused(tasks, tmp_path, field, old, new, ca
         make_env("alfworld", data=tmp_path).tasks("valid_unseen")
 
 
-@pytest.mark.parametrize("damage", [lambda text: text[:-500], lambda text: "", lambda text: "[" * 100_000, lambda text: "{}"])
+@pytest.mark.parametrize(
+    "damage", [lambda text: text[:-500], lambda text: "", lambda text: "[" * 100_000, lambda text: "{}"]
+)
 def test_a_damaged_game_is_named(tasks, tmp_path, damage):
     path = write_game(tmp_path, damage(Path(tasks[0].source).read_text()))
     with pytest.raises(InputError, match="cut short") as error:

@@ -43,7 +43,8 @@ def test_the_expert_takes_over_from_random_play(number):
 def test_rooms_are_the_same_in_every_process_and_need_no_torch():
     code = (
         "import sys, unstuck; env = unstuck.make_env(); "
-        "print([(env.reset(t), env.step(env.actions()[0])) for t in env.tasks('test')]); assert 'torch' not in sys.modules"
+        "print([(env.reset(t), env.step(env.actions()[0])) for t in env.tasks('test')]); "
+        "assert 'torch' not in sys.modules"
     )
     first, second = (subprocess.check_output([sys.executable, "-c", code], env={"PYTHONHASHSEED": n}) for n in "12")
     assert first == second

@@ -15,7 +15,14 @@ from unstuck.models.locate import STARTERS
 from unstuck.runs.folder import open_run, read_log
 
 SETTINGS = {"select": "one-pass,reverse", "seeds": "1,2", "limit": 12, "batch": 3, "device": "cpu"}
-COMMAND = [sys.executable, "-m", "unstuck", "eval", "--out=run", *(f"--{key}={value}" for key, value in SETTINGS.items())]
+COMMAND = [
+    sys.executable,
+    "-m",
+    "unstuck",
+    "eval",
+    "--out=run",
+    *(f"--{key}={value}" for key, value in SETTINGS.items()),
+]
 
 
 def episodes(folder):

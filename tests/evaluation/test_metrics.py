@@ -7,7 +7,17 @@ from unstuck.evaluation.metrics import Outcome, summarize
 
 @pytest.mark.parametrize(
     ("actions", "retries"),
-    [("", 0), ("A", 0), ("AAAAAA", 5), ("ABABABAB", 3), ("ABABA", 1), ("ABCABC", 0), ("AABB", 2), ("AABAB", 2), ("ABAC", 0)],
+    [
+        ("", 0),
+        ("A", 0),
+        ("AAAAAA", 5),
+        ("ABABABAB", 3),
+        ("ABABA", 1),
+        ("ABCABC", 0),
+        ("AABB", 2),
+        ("AABAB", 2),
+        ("ABAC", 0),
+    ],
 )
 def test_count_retries(actions, retries):
     assert count_retries(list(actions)) == retries
@@ -28,9 +38,13 @@ def test_rates_are_means_over_seeds_and_leave_out_crashes():
 
 def test_the_paired_interval_matches_the_normal_one_and_counts_tasks_not_episodes():
     wins = np.random.default_rng(0).random((2, 400)) < [[0.4], [0.6]]
-    outcomes = [episode("ab"[i], seed, task, bool(wins[i, task])) for i in (0, 1) for seed in (1, 2, 3) for task in range(400)]
+    outcomes = [
+        episode("ab"[i], seed, task, bool(wins[i, task])) for i in (0, 1) for seed in (1, 2, 3) for task in range(400)
+    ]
     (difference,) = summarize(outcomes, ["a", "b"])["differences"]
     gains = wins[1].astype(float) - wins[0]
     mean, margin = gains.mean(), 1.96 * gains.std() / 20
     assert (difference["select"], difference["baseline"]) == ("b", "a")
-    assert difference["success"] == pytest.approx({"mean": mean, "low": mean - margin, "high": mean + margin}, abs=0.006)
+    assert difference["success"] == pytest.approx(
+        {"mean": mean, "low": mean - margin, "high": mean + margin}, abs=0.006
+    )

@@ -34,13 +34,16 @@ def test_each_family_has_its_mask_stops_and_template(tiny):
     before, after = (chat.tokenizer.decode(ids) for ids in chat.frame("S"))
     chatml = "<|im_start|>system\nS<|im_end|>\n<|im_start|>user\nU<|im_end|>\n<|im_start|>assistant\n"
     header = "<|start_header_id|>{}<|end_header_id|>\n\n".format
-    assert f"{before}U{after}" == {
-        "llada": f"<|startoftext|>{header('system')}S<|eot_id|>{header('user')}U<|eot_id|>{header('assistant')}",
-        "illada": "<[BOS]>user\nS\n\nU<[EOS]><[BOS]>assistant\n</think>\n",
-        "Dream": chatml,
-        "a2d-qwen3": chatml + "<think>\n\n</think>\n\n",
-        "modernbert": "[CLS][SYS]\nS\n[/SYS]\n\n[Question]\nU\n[/Question]\n\n[Answer]\n",
-    }[tiny.family]
+    assert (
+        f"{before}U{after}"
+        == {
+            "llada": f"<|startoftext|>{header('system')}S<|eot_id|>{header('user')}U<|eot_id|>{header('assistant')}",
+            "illada": "<[BOS]>user\nS\n\nU<[EOS]><[BOS]>assistant\n</think>\n",
+            "Dream": chatml,
+            "a2d-qwen3": chatml + "<think>\n\n</think>\n\n",
+            "modernbert": "[CLS][SYS]\nS\n[/SYS]\n\n[Question]\nU\n[/Question]\n\n[Answer]\n",
+        }[tiny.family]
+    )
 
 
 def test_text_cannot_spell_a_special_token(tiny):
@@ -126,7 +129,12 @@ def test_another_masked_lm_runs_on_the_plain_path_with_a_notice(tmp_path, caplog
 def test_real_modernbert(from_hub):
     model = from_hub("answerdotai/ModernBERT-base")
     text = "We walked along the river all day and talked. " * 30 + "The capital of France is"
-    ids = [*model.chat.tokenizer.encode(text)[:-1], model.mask_id, *model.chat.encode("."), model.network.traits.stop_ids[0]]
+    ids = [
+        *model.chat.tokenizer.encode(text)[:-1],
+        model.mask_id,
+        *model.chat.encode("."),
+        model.network.traits.stop_ids[0],
+    ]
     logits = model.logits(ids)
     assert model.chat.decode([int(logits[-3].argmax())]) == " Paris"
     stock = AutoModelForMaskedLM.from_pretrained(model.folder)

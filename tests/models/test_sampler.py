@@ -54,7 +54,9 @@ def test_a_reply_depends_on_neither_neighbours_nor_pass_size(tiny, cache, monkey
     seeds = [[1, 2, 3, 1], [4], [5, 6, 7, 8, 9, 10], [11, 12]]
     sampling = Sampling(max_new_tokens=12, block=4, temperature=0.7, threshold=0.2, cache=cache)
     together = [result.replies for result in sample(network, batch, seeds, sampling)]
-    alone = [[sample(network, [p], [[s]], sampling)[0].replies[0] for s in own] for p, own in zip(batch, seeds, strict=True)]
+    alone = [
+        [sample(network, [p], [[s]], sampling)[0].replies[0] for s in own] for p, own in zip(batch, seeds, strict=True)
+    ]
     monkeypatch.setattr(network, "pass_tokens", 70)
     monkeypatch.setattr(network, "_head_rows", 3)
     assert together == alone == [result.replies for result in sample(network, batch, seeds, sampling)]
@@ -71,8 +73,12 @@ def test_the_portable_kernel_gives_the_same_replies(tiny, monkeypatch):
 @pytest.mark.parametrize("temperature", [0.5, 1.5])
 def test_draws_follow_the_tempered_softmax(tiny, temperature):
     (prompt,) = prompts(8)
-    counts = Counter(reply[0] for reply in tiny.model.generate([prompt] * 20_000, max_new_tokens=1, temperature=temperature))
-    expected = (tiny.model.logits([*prompt, MASK])[-1] / temperature).index_fill(0, torch.tensor(MASK), -torch.inf).softmax(0)
+    counts = Counter(
+        reply[0] for reply in tiny.model.generate([prompt] * 20_000, max_new_tokens=1, temperature=temperature)
+    )
+    expected = (
+        (tiny.model.logits([*prompt, MASK])[-1] / temperature).index_fill(0, torch.tensor(MASK), -torch.inf).softmax(0)
+    )
     assert counts[MASK] == 0
     assert max(abs(counts[token] / 20_000 - p) for token, p in enumerate(expected.tolist())) < 0.012
 

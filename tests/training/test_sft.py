@@ -58,8 +58,13 @@ def test_the_loss_is_minus_phi_however_the_batch_is_split(family, monkeypatch):
     monkeypatch.setattr(module, "has_fast_bfloat16", lambda _: False)
     write_checkpoint("start", family)
     model = load_model("start")
-    batch = [Example(list(range(10, 10 + n)), masked, False) for n, masked in [(9, [8]), (30, [0, 4, 5]), (14, [3, 13])]]
-    phis = [model.score_span(ids, (0, len(ids)), [[]], masks=[[i in masked for i in range(len(ids))]], exact=True)[0] for ids, masked, _ in batch]
+    batch = [
+        Example(list(range(10, 10 + n)), masked, False) for n, masked in [(9, [8]), (30, [0, 4, 5]), (14, [3, 13])]
+    ]
+    phis = [
+        model.score_span(ids, (0, len(ids)), [[]], masks=[[i in masked for i in range(len(ids))]], exact=True)[0]
+        for ids, masked, _ in batch
+    ]
     gradients = []
     for model.network.pass_tokens in (1000, 10):
         model.network.module.zero_grad()
@@ -89,7 +94,11 @@ def test_a_diverging_run_stops_without_a_model():
 
 @pytest.mark.parametrize(
     ("settings", "cause"),
-    [({"reply_tokens": 3}, "raise reply_tokens"), ({"model": "starter-diffusion", "width": 64}, "new model"), ({"width": 50}, "width")],
+    [
+        ({"reply_tokens": 3}, "raise reply_tokens"),
+        ({"model": "starter-diffusion", "width": 64}, "new model"),
+        ({"width": 50}, "width"),
+    ],
 )
 def test_bad_settings_are_refused_before_training(settings, cause):
     with pytest.raises(InputError, match=cause):

@@ -90,7 +90,9 @@ class Agent:
         if isinstance(actions, str):
             raise InputError("actions must be a list of strings, not one string")
         past, valid = tuple(Turn(*turn) for turn in turns), () if actions is None else tuple(actions)
-        if not all(isinstance(text, str) for text in (goal, opening, *valid, *(text for turn in past for text in turn))):
+        if not all(
+            isinstance(text, str) for text in (goal, opening, *valid, *(text for turn in past for text in turn))
+        ):
             raise InputError("the goal, the opening, and all actions and observations must be strings")
         situation = Situation(goal, opening, past, valid, briefing or Briefing())
         return self.decide_all([situation], [self._seeds.getrandbits(63) if seed is None else seed])[0]

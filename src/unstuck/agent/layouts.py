@@ -4,8 +4,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
-from itertools import groupby
-from os.path import commonprefix
+from itertools import groupby, takewhile
 from typing import Literal, NamedTuple
 
 from unstuck.envs.base import Situation, Turn
@@ -143,7 +142,11 @@ def _fold_actions(actions: Sequence[str]) -> str:
 def _fold_verb(actions: tuple[tuple[str, ...], ...]) -> str:
     # A name and its number stay together.
     parts = [re.findall(r"\S+(?: \d+\b)?", " ".join(words)) for words in actions]
-    start = commonprefix(parts)
-    end = commonprefix([words[len(start) :][::-1] for words in parts])[::-1]
+    start = _common_start(parts)
+    end = _common_start([words[len(start) :][::-1] for words in parts])[::-1]
     middles = " ".join(word for words in parts for word in words[len(start) : len(words) - len(end)])
     return " ".join(filter(None, [*start, _RUN.sub(_fold_numbers, middles), *end]))
+
+
+def _common_start(lists: Sequence[list[str]]) -> list[str]:
+    return [same[0] for same in takewhile(lambda words: len(set(words)) == 1, zip(*lists, strict=False))]

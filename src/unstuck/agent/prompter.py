@@ -43,7 +43,9 @@ class Prompter:
             raise InputError("the goal is empty")
         most = self.traits.context * _CHARACTERS_PER_TOKEN
         if len(goal) > most:
-            raise InputError(f"the goal is too long: {len(goal):,} characters, for a context of {self.traits.context:,} tokens")
+            raise InputError(
+                f"the goal is too long: {len(goal):,} characters, for a context of {self.traits.context:,} tokens"
+            )
         copies = _copies_of(goal)
 
         def hide(text: str) -> str:

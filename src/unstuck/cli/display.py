@@ -25,7 +25,9 @@ def say(text: str) -> None:
 def progress_bar(unit: str) -> Iterator[Callable[[int, int, str], None]]:
     """A bar on standard error. It appears with the first report, so that bad input leaves only its one line."""
     columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TextColumn(unit)
-    bar = Progress(*columns, TimeElapsedColumn(), TimeRemainingColumn(), console=Console(stderr=True), refresh_per_second=2)
+    bar = Progress(
+        *columns, TimeElapsedColumn(), TimeRemainingColumn(), console=Console(stderr=True), refresh_per_second=2
+    )
 
     def report(done: int, total: int, note: str) -> None:
         if not bar.task_ids:
@@ -76,12 +78,14 @@ def _show_divergence(found: Divergence) -> None:
         say(f"  So far: {', '.join(earlier['action'] for earlier in turns[: found.step])}")
     say(f"  Sees: {turns[found.step - 1]['observation'] if found.step else episode['opening']}")
     table = _table("candidate", "votes", "φ", "probability", "chosen by")
-    for action, votes, phi, p in zip(*(turn[key] for key in ("candidates", "votes", "scores", "probabilities")), strict=True):
+    for action, votes, phi, p in zip(
+        *(turn[key] for key in ("candidates", "votes", "scores", "probabilities")), strict=True
+    ):
         chooser = {turn["action"]: "reverse", found.other_action: "one-pass"}.get(action, "")
         table.add_row(_plain(action), str(votes), f"{phi:.3f}", f"{p:.2f}", chooser)
     console.print(table)
-    words = {True: "solved", False: "did not solve"}
-    say(f"  In the end reverse {words[bool(episode['success'])]} the task, and one-pass {words[found.other_success]} it.")
+    ours, theirs = ("solved" if won else "did not solve" for won in (episode["success"], found.other_success))
+    say(f"  In the end reverse {ours} the task, and one-pass {theirs} it.")
 
 
 def _table(first: str, *others: str) -> Table:

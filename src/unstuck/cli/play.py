@@ -31,7 +31,7 @@ def play_by_hand(s: PlaySettings) -> None:
         opening = step.observation
         say(f"{opening}\n\nGoal: {task.goal}\nType an action, or /actions, /hint, /undo or /quit.")
         history: list[Turn] = []
-        saved = []
+        saved: list[object] = []
         while not (step.terminated or step.truncated):
             try:
                 line = input("> ").strip()
@@ -42,7 +42,11 @@ def play_by_hand(s: PlaySettings) -> None:
             if line == "/actions":
                 say("\n".join(env.actions()))
             elif line == "/hint":
-                say("{} Try: {}".format(*env.expert(Situation(task.goal, opening, tuple(history), tuple(env.actions())))))
+                say(
+                    "{} Try: {}".format(
+                        *env.expert(Situation(task.goal, opening, tuple(history), tuple(env.actions())))
+                    )
+                )
             elif line == "/undo":
                 if saved:
                     env.restore(saved.pop())

@@ -40,7 +40,9 @@ class Source:
         # Row i of the pass is the slot[i]-th reader of cache row used[group[i]].
         self.slot = torch.empty_like(owner)
         order = self.group.argsort(stable=True)
-        self.slot[order] = torch.arange(len(owner), device=owner.device) - (counts.cumsum(0) - counts)[self.group[order]]
+        self.slot[order] = (
+            torch.arange(len(owner), device=owner.device) - (counts.cumsum(0) - counts)[self.group[order]]
+        )
         self._plans: dict[int | None, tuple[slice, Tensor]] = {}
 
     def attend(
@@ -121,6 +123,17 @@ def attention(
     return out.transpose(1, 2), None
 
 
+def attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scale: float) -> Tensor:
+    query, key = query.to(value.dtype), key.to(value.dtype)  # autocast leaves rotated tensors in float32
+    if not (query.requires_grad and query.device.type == "cpu" and value.dtype == torch.bfloat16):
+        return scaled_dot_product_attention(query, key, value, bias, scale=scale, enable_gqa=True)
+    # Here the fused kernel's backward is up to four times slower than plain products.
+    shape = query.shape
+    scores = ((query * scale).reshape(shape[0], key.shape[1], -1, shape[3]) @ key.mT).view(*shape[:3], -1)
+    weights = (scores if bias is None else scores + bias).softmax(-1)
+    return (weights.view(shape[0], key.shape[1], -1, key.shape[2]) @ value).view(shape)
+
+
 def attend_with_lse(
     query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scale: float
 ) -> tuple[Tensor, Tensor]:
@@ -147,22 +160,19 @@ def portable_kernel(
 
 def _cpu_kernel(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scale: float) -> tuple[Tensor, Tensor]:
     # The kernel behind scaled_dot_product_attention, which does not pass the log-sum-exp on.
-    out, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(query, key, value, attn_mask=bias, scale=scale)
+    out, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+        query, key, value, attn_mask=bias, scale=scale
+    )
     return out, lse
 
 
 def _attend_within_rows(
     query: Tensor, key: Tensor, value: Tensor, view: View, window: int | None, scale: float
 ) -> Tensor:
-    # On a CPU the backward kernel is five times slower in bfloat16 than in float32.
-    dtype = torch.float32 if query.requires_grad and query.device.type == "cpu" else value.dtype
-
     def part(rows: slice, columns: slice) -> Tensor:
         sees = _own_mask(view, window, rows, columns)
-        bias = None if sees is None else _bias(sees, dtype)
-        q, k, v = query[:, :, rows].to(dtype), key[:, :, columns].to(dtype), value[:, :, columns].to(dtype)
-        with torch.autocast(q.device.type, enabled=False):
-            return scaled_dot_product_attention(q, k, v, bias, scale=scale, enable_gqa=q.shape[1] != k.shape[1])
+        bias = None if sees is None else _bias(sees, value.dtype)
+        return attend(query[:, :, rows], key[:, :, columns], value[:, :, columns], bias, scale)
 
     if window is None:
         return part(slice(None), slice(None))

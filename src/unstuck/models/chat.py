@@ -2,10 +2,12 @@
 
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
 from transformers import AutoTokenizer, PreTrainedTokenizerFast, Qwen2Tokenizer
 
+from unstuck.errors import InputError
 from unstuck.models.families import STOCK, Family
 
 _SLOT = "\0"
@@ -19,7 +21,7 @@ _MARKED_TURNS = (
 
 def read_tokenizer(folder: Path, family: Family) -> PreTrainedTokenizerFast | None:
     """Always one of transformers' own classes, whatever class the folder names."""
-    tokenizer: PreTrainedTokenizerFast
+    tokenizer: Any
     if family is STOCK and ((folder / "tokenizer.json").exists() or (folder / "vocab.txt").exists()):
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     elif (folder / "tokenizer.json").exists():
@@ -28,6 +30,8 @@ def read_tokenizer(folder: Path, family: Family) -> PreTrainedTokenizerFast | No
         tokenizer = Qwen2Tokenizer.from_pretrained(folder)
     else:
         return None
+    if not isinstance(tokenizer, PreTrainedTokenizerFast):
+        raise InputError(f"its tokenizer, {type(tokenizer).__name__}, is not built on the tokenizers library")
     return tokenizer
 
 

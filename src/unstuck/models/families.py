@@ -94,7 +94,10 @@ FAMILIES = {
             r"^model\.transformer\.ln_f\.": "model.norm.",
             r"^model\.transformer\.ff_out\.": "lm_head.",
         }
-        | {rf"^model\.transformer\.blocks\.(\d+)\.{old}\.": rf"model.layers.\1.{new}." for old, new in _LLADA_LAYER.items()},
+        | {
+            rf"^model\.transformer\.blocks\.(\d+)\.{old}\.": rf"model.layers.\1.{new}."
+            for old, new in _LLADA_LAYER.items()
+        },
     ),
     "illada": Family(
         "llama",
@@ -107,7 +110,9 @@ FAMILIES = {
         required=_PLAIN | {"layer_norm_eps": None},
     ),
     # Dream's config allows 131,072 positions, but it was trained on 2,048.
-    "Dream": Family("qwen2", "<|mask|>", None, "<|im_end|>", shift=True, context=2048, keys=_SAME_KEYS, required=_PLAIN),
+    "Dream": Family(
+        "qwen2", "<|mask|>", None, "<|im_end|>", shift=True, context=2048, keys=_SAME_KEYS, required=_PLAIN
+    ),
     "a2d-qwen3": Family("qwen3", "<|mask|>", 151669, "<|im_end|>", keys=_SAME_KEYS, required=_PLAIN),
 }
 STOCK = Family("")

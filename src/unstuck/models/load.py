@@ -48,7 +48,7 @@ def load_model(name: str | Path, *, dtype: str = "auto", device: str = "auto") -
         raise
     except Exception as error:  # transformers and tokenizers report a damaged file in many ways
         raise InputError(f"cannot load the model in {folder}: {first_line(error)}") from error
-    network = Network(torch.nn.Module.to(module, where).eval(), traits)  # type: ignore[arg-type]
+    network = Network(torch.nn.Module.to(module, where).eval(), traits)
     if not network.shares:
         logging.getLogger(__name__).warning("%s models run on the plain path, with no caches", config.model_type)
     chat = None if tokenizer is None else Chat(tokenizer, family, [traits.mask_id, *traits.stop_ids])
@@ -95,11 +95,13 @@ def _checked_size(path: Path) -> int:
         raise InputError(f"{path.name} is cut short or damaged ({error}); download it again") from None
 
 
-def _read_weights(folder: Path, config: PretrainedConfig, renames: dict[str, str], dtype: torch.dtype) -> PreTrainedModel:
+def _read_weights(
+    folder: Path, config: PretrainedConfig, renames: dict[str, str], dtype: torch.dtype
+) -> PreTrainedModel:
     auto = AutoModelForCausalLM if config.model_type in ("llama", "qwen2", "qwen3") else AutoModelForMaskedLM
     # The class itself, since an Auto class would read the folder's own `auto_map`.
-    module: PreTrainedModel
-    module, report = auto._model_mapping[type(config)].from_pretrained(
+    stock: Any = auto._model_mapping[type(config)]
+    module, report = stock.from_pretrained(
         folder,
         config=config,
         dtype=dtype,
@@ -118,6 +120,7 @@ def _read_weights(folder: Path, config: PretrainedConfig, renames: dict[str, str
             raise InputError(f"tensor {keys[0]} is {fault}" + f", and {len(keys) - 1} more" * (len(keys) > 1))
     if config.tie_word_embeddings:  # even where the checkpoint also stores a head
         module.get_output_embeddings().weight = module.get_input_embeddings().weight
+    assert isinstance(module, PreTrainedModel)
     return module
 
 

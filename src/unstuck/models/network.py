@@ -119,11 +119,11 @@ class Network:
             yield batch
 
     def _run(self, rows: Rows, view: View) -> Tensor:
-        hidden: Tensor
         if self.shares:
-            hidden = self.module.base_model(rows.ids, position_ids=rows.positions, use_cache=False, view=view)[0]
+            output = self.module.base_model(rows.ids, position_ids=rows.positions, use_cache=False, view=view)
         else:
-            hidden = self.module(input_ids=rows.ids, attention_mask=rows.valid).logits
+            output = self.module(input_ids=rows.ids, attention_mask=rows.valid)
+        hidden: Tensor = output[0]
         return hidden
 
 

@@ -208,7 +208,9 @@ class _Canvases:
         self.caches = []  # frees the last block's before the next is built
         hidden, cache = self.network.hidden_and_cache(batch, sources)
         offsets = self._tensor(self.offsets[rows])
-        later = cache.hiding(offsets + block.start - self.lead, offsets + (length if self.mode == "prefix" else block.stop))
+        later = cache.hiding(
+            offsets + block.start - self.lead, offsets + (length if self.mode == "prefix" else block.stop)
+        )
         self.caches = [*self.frozen, (later, reader)]
         if self.mode == "frozen" and not self.frozen:
             self.frozen = [(cache.hiding(offsets - self.lead, offsets + length), reader)]

@@ -63,12 +63,16 @@ def score(network: Network, queries: Sequence[Query], exact: bool = False) -> li
     phi = np.zeros(len(plans))
     groups = [[i] for i in range(len(plans))]
     if cached:
-        groups = list(network.batches([len(plan.ids) + plan.masked.size for plan in plans], [len(q.ids) for q in queries]))
+        groups = list(
+            network.batches([len(plan.ids) + plan.masked.size for plan in plans], [len(q.ids) for q in queries])
+        )
     for group in groups:
         phi[group] = _score_together(network, [plans[i] for i in group], cached)
     if not np.isfinite(phi).all():
         raise FloatingPointError("the model's log-probabilities are not finite; its weights may be damaged")
-    return [Score(value, plan.masked.size + cached * len(plan.ids)) for value, plan in zip(phi.tolist(), plans, strict=True)]
+    return [
+        Score(value, plan.masked.size + cached * len(plan.ids)) for value, plan in zip(phi.tolist(), plans, strict=True)
+    ]
 
 
 def _plan(network: Network, query: Query, cached: bool) -> _Plan:
@@ -117,7 +121,9 @@ def _score_together(network: Network, plans: Sequence[_Plan], cached: bool) -> N
     most = max(network.pass_tokens // n, 1)
     for start in range(0, len(owner), most):
         own, hide = (torch.from_numpy(array[start : start + most]).to(device) for array in (owner, masked))
-        rows = Rows(targets[own].masked_fill(hide, network.traits.mask_id), positions[own], valid[own] if padded else None)
+        rows = Rows(
+            targets[own].masked_fill(hide, network.traits.mask_id), positions[own], valid[own] if padded else None
+        )
         hidden = network.hidden(rows, [] if cache is None else [Source(cache, own)])
         row, column = hide.nonzero(as_tuple=True)
         table = torch.zeros(hide.shape, device=device)

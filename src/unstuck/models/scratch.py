@@ -49,7 +49,7 @@ def _prime(module: PreTrainedModel) -> None:
 
     An agent mostly matches and copies names. From a plain random start, finding that out takes most of a short run.
     """
-    weights = dict(module.named_parameters())
+    weights = module.state_dict()
     for layer in range(module.config.num_hidden_layers):
         query, key, value, out = (weights[f"model.layers.{layer}.self_attn.{part}_proj.weight"] for part in "qkvo")
         query *= 1.7

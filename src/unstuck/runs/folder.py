@@ -53,7 +53,9 @@ def open_run(folder: Path, command: str, identity: Record, sources: Record) -> I
         else:
             packages = {name: version(name) for name in ("unstuck", "torch", "transformers")}
             names = {key: None if value is None else str(value) for key, value in sources.items()}
-            write_json(config, {"format": FORMAT, "command": command, **identity, "sources": names, "packages": packages})
+            write_json(
+                config, {"format": FORMAT, "command": command, **identity, "sources": names, "packages": packages}
+            )
         yield
     finally:
         lock.release()

@@ -58,8 +58,12 @@ def briefing(kind: str, wording: Wording, agentboard: bool) -> Briefing:
         goal = f"put {'two' if kind == 'two' else 'a'} cup in sidetable."
         turns += deliver("cup 1", "nothing")
     if kind == "two":
-        turns.append(go("I saw another cup before.", "countertop 1", "On the countertop 1, you see a cup 2, and a fork 1."))
+        turns.append(
+            go("I saw another cup before.", "countertop 1", "On the countertop 1, you see a cup 2, and a fork 1.")
+        )
         turns += [take("That is the second one.", "cup 2", "countertop 1"), *deliver("cup 2", "a cup 1")]
 
     more = "\n- check valid actions: list what is possible now" if agentboard else ""
-    return Briefing(_RULES.format(put=wording.put.format(o="OBJECT", r="RECEPTACLE"), more=more), goal, _OPENING, tuple(turns))
+    return Briefing(
+        _RULES.format(put=wording.put.format(o="OBJECT", r="RECEPTACLE"), more=more), goal, _OPENING, tuple(turns)
+    )

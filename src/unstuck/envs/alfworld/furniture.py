@@ -102,22 +102,33 @@ ROOMS = {
         dict.fromkeys(_words("coffeemachine fridge garbagecan microwave sinkbasin toaster"), _ONE)
         | {"cabinet": (1.0, 2, 27), "countertop": (1.0, 1, 4), "diningtable": (0.5, 1, 2), "drawer": (1.0, 1, 14)}
         | {"shelf": (0.25, 1, 4), "sidetable": (0.1, 1, 1), "stoveburner": (1.0, 4, 6)},
-        _words(f"{_DISHES} {_FRESH} bread butterknife dishsponge fork knife peppershaker saltshaker soapbottle spatula spoon"),
-        _words("book cellphone creditcard glassbottle houseplant kettle ladle papertowelroll pen pencil spraybottle statue vase winebottle"),
+        _words(
+            f"{_DISHES} {_FRESH} bread butterknife dishsponge fork knife peppershaker saltshaker soapbottle "
+            "spatula spoon"
+        ),
+        _words(
+            "book cellphone creditcard glassbottle houseplant kettle ladle papertowelroll pen pencil "
+            "spraybottle statue vase winebottle"
+        ),
     ),
     "living room": Room(
         {"armchair": (1.0, 1, 2), "cabinet": (0.15, 1, 8), "coffeetable": (0.8, 1, 2), "diningtable": (0.5, 1, 2)}
         | {"drawer": (0.6, 1, 14), "dresser": (0.3, 1, 2), "garbagecan": _ONE, "ottoman": (0.2, 1, 1)}
         | {"shelf": (0.5, 1, 14), "sidetable": (0.8, 1, 5), "sofa": (1.0, 1, 2), "tvstand": (0.4, 1, 2)},
         _words("box creditcard keychain laptop newspaper pillow remotecontrol statue vase"),
-        _words("book bowl candle cellphone desklamp houseplant pen pencil plate television tissuebox watch wateringcan"),
+        _words(
+            "book bowl candle cellphone desklamp houseplant pen pencil plate television tissuebox watch wateringcan"
+        ),
     ),
     "bedroom": Room(
         {"armchair": (0.3, 1, 3), "bed": (1.0, 1, 2), "cabinet": (0.2, 1, 4), "desk": (0.7, 1, 2)}
         | {"diningtable": (0.1, 1, 1), "drawer": (1.0, 2, 16), "dresser": (0.5, 1, 2), "garbagecan": _ONE}
         | {"laundryhamper": (0.3, 1, 1), "safe": (0.3, 1, 1), "shelf": (0.5, 1, 12), "sidetable": (0.7, 1, 2)},
         _words("alarmclock book cd cellphone creditcard desklamp keychain laptop pen pencil pillow"),
-        _words("baseballbat basketball bowl box cloth houseplant mug remotecontrol statue teddybear tennisracket tissuebox vase"),
+        _words(
+            "baseballbat basketball bowl box cloth houseplant mug remotecontrol statue teddybear tennisracket "
+            "tissuebox vase"
+        ),
     ),
     "bathroom": Room(
         dict.fromkeys(_words("garbagecan toilet toiletpaperhanger"), _ONE)

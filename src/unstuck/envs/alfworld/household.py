@@ -22,7 +22,10 @@ SPLITS = {"train": 1_000_000, "test": 200}
 # ALFWorld's goal sentences, and the rooms in which each task type is set.
 _KINDS = {
     "place": (("put a {} in {}.", "put some {} on {}."), ("kitchen", "living room", "bedroom", "bathroom")),
-    "two": (("put two {} in {}.", "find two {} and put them in {}."), ("kitchen", "living room", "bedroom", "bathroom")),
+    "two": (
+        ("put two {} in {}.", "find two {} and put them in {}."),
+        ("kitchen", "living room", "bedroom", "bathroom"),
+    ),
     "look": (("look at {} under the {}.", "examine the {} with the {}."), ("bedroom", "bedroom", "living room")),
     "clean": (("put a clean {} in {}.", "clean some {} and put it in {}."), ("kitchen", "kitchen", "bathroom")),
     "heat": (("put a hot {} in {}.", "heat some {} and put it in {}."), ("kitchen",)),
@@ -106,7 +109,9 @@ def _furnish(rng: Random, room_name: str, goal: Goal) -> tuple[list[str], list[F
         for r, (chance, least, most) in room.receptacles.items()
         if rng.random() < chance
     }
-    things = {o: rng.randint(1, 3) for o in room.usual} | {o: rng.randint(1, 2) for o in room.occasional if rng.random() < 0.25}
+    things = {o: rng.randint(1, 3) for o in room.usual} | {
+        o: rng.randint(1, 2) for o in room.occasional if rng.random() < 0.25
+    }
     things[goal.thing] = rng.randint(2 if goal.kind == "two" else 1, 3)
     if goal.kind == "look":
         things[goal.target] = 1
@@ -144,7 +149,11 @@ def _furnish(rng: Random, room_name: str, goal: Goal) -> tuple[list[str], list[F
         for n, place in zip(range(count, 0, -1), chosen, strict=True):
             name = f"{thing} {n}"
             names.append(name)
-            facts += [("objecttype", name, thing), ("inreceptacle", name, place), ("objectatlocation", name, spots[place])]
+            facts += [
+                ("objecttype", name, thing),
+                ("inreceptacle", name, place),
+                ("objectatlocation", name, spots[place]),
+            ]
     facts += [(trait, name) for name in names for trait in _traits(type_of(name))]
     return names, facts
 

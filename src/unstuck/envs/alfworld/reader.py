@@ -72,8 +72,8 @@ def build_game(
     if "holds" in by_predicate:
         raise InputError("the player starts with something in hand, which ALFWorld's games never do")
     ((_, _, at),) = by_predicate.pop("atlocation")
-    spots = {r: spot for r, spot in pairs("receptacleatlocation")}
-    types = {name: kind for name, kind in pairs("objecttype") + pairs("receptacletype")}
+    spots = dict(pairs("receptacleatlocation"))
+    types = dict(pairs("objecttype") + pairs("receptacletype"))
     if "sink" in map(types.__getitem__, spots):
         raise InputError("it has a receptacle of type Sink, on whose use ALFWorld's releases disagree")
     contents = dict.fromkeys(spots, ()) | group("inreceptacle")
@@ -96,7 +96,9 @@ def _parse(domain: str, grammar: str, problem: str) -> Game:
     atoms = [atom.split() for atom in re.findall(r"\(([^()]+)\)", init)]
     atoms = [atom for atom in atoms if atom[0] not in ("distance", "total-cost")]
     names = _names({identifier for atom in atoms for identifier in atom[1:]})
-    facts = [(atom[0], names[atom[1]], names[atom[2]]) if len(atom) > 2 else (atom[0], names[atom[1]]) for atom in atoms]
+    facts = [
+        (atom[0], names[atom[1]], names[atom[2]]) if len(atom) > 2 else (atom[0], names[atom[1]]) for atom in atoms
+    ]
     return build_game(json.loads(f'"{sentence[1]}"'), _goal(goal), wording, help, names.values(), facts)
 
 
