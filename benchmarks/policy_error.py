@@ -31,14 +31,21 @@ def states(agent, env, split):
         else:
             others = [action for action in situation.actions if action != advice.action]
             candidates = [advice.action, *rng.sample(others, 1 + number % 4)]
+            # Without the rules, the example and the list of actions, the reference costs a fifth as much.
+            situation = replace(situation, briefing=Briefing(), actions=())
         if len(candidates) > 1:
-            # Without the rules and the example, the reference costs a third as much.
-            yield replace(situation, briefing=Briefing()), candidates
+            yield situation, candidates
+
+
+def plain_masks(length, count, seed):
+    """LLaDA's: evenly spread sizes, and tokens drawn independently for each."""
+    return np.random.default_rng(seed).permuted(draw_masks(length, count, seed), axis=1)
 
 
 def estimate(network, queries, masks, seed, exact, shared=True):
     length = queries[0].masks.shape[1]
-    queries = [replace(q, masks=draw_masks(length, masks, seed + i * (not shared))) for i, q in enumerate(queries)]
+    tables = [draw_masks(length, masks, seed) if shared else plain_masks(length, masks, seed + i) for i in range(5)]
+    queries = [replace(query, masks=table) for query, table in zip(queries, tables, strict=False)]
     phi = [result.phi for result in score(network, queries, exact)]
     return np.array(policy("reverse", [1] * len(phi), phi, length))
 

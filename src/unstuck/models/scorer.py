@@ -7,6 +7,7 @@ approximation: the rest of the context never sees the span's unmasked tokens. Fo
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -22,11 +23,20 @@ Masks = NDArray[np.bool_]  # [M, L]
 MASKS = 32
 
 
+@lru_cache(maxsize=64)  # a decision asks once for each candidate
 def draw_masks(length: int, count: int, seed: int) -> Masks:
-    """Masks whose sizes are uniform on 1..length and evenly spread, as in LLaDA's estimator."""
+    """Masks whose sizes are uniform on 1..length and evenly spread, as in LLaDA's estimator.
+
+    Candidates mostly differ in one or two tokens' probabilities, so chance in a token's weight is most of the noise.
+    Each mask therefore prefers the tokens that have had the least weight so far. No token is favoured from the
+    start, so each mask on its own is still uniform, and φ is unbiased.
+    """
     rng = np.random.default_rng(seed)
     sizes = (rng.integers(length) + np.arange(count) * length) // count + 1
-    masks: Masks = rng.random((count, length)).argsort(1) < sizes[:, None]
+    masks, weights = np.zeros((count, length), dtype=bool), np.zeros(length)
+    for mask, size, noise in zip(masks, sizes.tolist(), rng.random((count, length)), strict=True):
+        mask[(weights * size + noise).argsort()[:size]] = True
+        weights += mask / size
     return masks
 
 

@@ -60,8 +60,8 @@ def build_game(
     for fact in facts:
         by_predicate[fact[0]].append(fact)
 
-    def pairs(predicate: str) -> list[Fact]:
-        return sorted({fact[1:] for fact in by_predicate.pop(predicate, ())}, key=lambda pair: rank[pair[0]])
+    def pairs(predicate: str) -> list[tuple[str, str]]:
+        return sorted({(a, b) for _, a, b in by_predicate.pop(predicate, ())}, key=lambda pair: rank[pair[0]])
 
     def group(predicate: str) -> dict[str, tuple[str, ...]]:
         groups: dict[str, tuple[str, ...]] = {}
