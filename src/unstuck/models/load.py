@@ -17,6 +17,7 @@ from unstuck.errors import InputError, first_line, unknown
 from unstuck.models.chat import Chat, read_tokenizer
 from unstuck.models.diffusion import FORMAT, DiffusionModel
 from unstuck.models.families import FAMILIES, SECTION, STOCK, Traits, identify
+from unstuck.models.linear import has_fast_bfloat16
 from unstuck.models.locate import locate, read_config
 from unstuck.models.network import Network
 
@@ -64,12 +65,6 @@ def choose_device(name: str) -> torch.device:
     if device.type != "cpu" and (device.type != best.type or (device.index or 0) >= torch.accelerator.device_count()):
         raise InputError(f"this machine's torch has no device {name!r}")
     return device
-
-
-def has_fast_bfloat16(device: torch.device) -> bool:
-    if device.type == "cpu":
-        return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
-    return device.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)
 
 
 def _choose_dtype(device: torch.device, stored_bytes: int) -> torch.dtype:

@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 from unstuck.errors import InputError
 from unstuck.models.attention import IMPLEMENTATION, Cache, Recorded, Source, View
 from unstuck.models.families import Traits
+from unstuck.models.linear import speed_up
 
 # Architectures whose cached passes are tested against plain ones.
 SHARING_TYPES = ("llama", "qwen2", "qwen3", "modernbert")
@@ -49,6 +50,7 @@ class Network:
         self.shares = config.model_type in SHARING_TYPES
         if self.shares:
             module.set_attn_implementation(IMPLEMENTATION)
+        speed_up(module)
         self.device, self.vocabulary = module.device, int(config.vocab_size)
 
         # A pass holds about this many tokens, so that memory stays level however much is asked for at once.

@@ -24,6 +24,7 @@ from torch import Tensor
 
 from unstuck.errors import InputError, unknown
 from unstuck.models.attention import Cache, Source
+from unstuck.models.draws import Samples, invert, uniform
 from unstuck.models.network import Network, Rows
 
 CacheMode = Literal["none", "prefix", "dual", "frozen"]
@@ -56,15 +57,6 @@ class Sampling:
     @property
     def blocks(self) -> int:
         return -(-self.max_new_tokens // self.block)
-
-
-@dataclass(frozen=True)
-class Samples:
-    """For one prompt."""
-
-    replies: list[list[int]]
-    tokens: int
-    """Tokens that went through the network, padding aside."""
 
 
 def sample(
@@ -174,7 +166,7 @@ class _Canvases:
         # Twins share logits and differ in their draws.
         row, column = np.nonzero(masked[twin])
         wanted = (np.cumsum(masked) - 1).reshape(masked.shape)[twin[row], column]
-        noise = _uniform(self.seeds[rows[row]], (block.start + column) * self.sampling.block + step)
+        noise = uniform(self.seeds[rows[row]], (block.start + column) * self.sampling.block + step)
         drawn = np.zeros(masked[twin].shape, dtype=np.int64)
         confidence = np.full(drawn.shape, -1.0)
         drawn[row, column], confidence[row, column] = self._draw(hidden, wanted, noise)
@@ -232,7 +224,7 @@ class _Canvases:
                 token = logits.argmax(-1)[row]
             else:
                 tempered = (logits - logits.amax(-1, keepdim=True)).div_(self.sampling.temperature).exp_()
-                token = _invert(tempered, row, noise[here])
+                token = invert(tempered, row, noise[here])
             tokens[here] = token.cpu().numpy()
             confidence[here] = (logits[row, token] - total[row]).exp().cpu().numpy()
         if np.isnan(confidence).any():
@@ -241,28 +233,3 @@ class _Canvases:
 
     def _tensor(self, array: Indices) -> Tensor:
         return torch.from_numpy(np.ascontiguousarray(array)).to(self.network.device)
-
-
-def _invert(weights: Tensor, row: Tensor, noise: NDArray[np.float64]) -> Tensor:
-    """Draw i is the token at which the share noise[i] of weights[row[i]] is passed."""
-    if weights.device.type == "mps":  # which has no float64
-        return _invert(weights.cpu(), row.cpu(), noise).to(weights.device)
-    vocabulary = weights.shape[1]
-    # One running sum over all rows lets one search serve any number of draws from each.
-    running = weights.flatten().cumsum(0, dtype=torch.float64)
-    upper = running[vocabulary - 1 :: vocabulary]
-    lower = torch.cat([upper.new_zeros(1), upper[:-1]])
-    target = torch.lerp(lower[row], upper[row], torch.from_numpy(noise).to(weights.device))
-    return (torch.searchsorted(running, target, right=True) - row * vocabulary).clamp(0, vocabulary - 1)
-
-
-def _uniform(seeds: NDArray[np.uint64], counters: Indices) -> NDArray[np.float64]:
-    """The counter-th number in [0, 1) of each seed's SplitMix64 stream."""
-
-    def mix(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
-        x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-        x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-        return x ^ (x >> np.uint64(31))
-
-    bits = mix(mix(seeds) + (counters.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15))
-    return (bits >> np.uint64(11)) * 2.0**-53

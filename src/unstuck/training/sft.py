@@ -21,7 +21,8 @@ from unstuck.envs import data_version, make_env
 from unstuck.errors import InputError
 from unstuck.models import locate
 from unstuck.models.diffusion import DiffusionModel
-from unstuck.models.load import choose_device, has_fast_bfloat16, load_model
+from unstuck.models.linear import has_fast_bfloat16
+from unstuck.models.load import choose_device, load_model
 from unstuck.models.network import Network, Rows
 from unstuck.models.scratch import new_model
 from unstuck.runs.folder import append, default_folder, open_run, read_log, rewrite_log

@@ -1,0 +1,56 @@
+"""Matrix products on x86 CPUs, through oneDNN.
+
+torch's default route is up to 2.4 times slower in float32 on AMD processors, and lays a bfloat16 weight out anew on
+every call, which is most of the time of a product with few rows.
+"""
+
+import torch
+from torch import Tensor, nn
+
+_LARGEST_PACKED = 500_000_000  # parameters of a model; packed weights are a second copy
+
+
+def has_fast_bfloat16(device: torch.device) -> bool:
+    if device.type == "cpu":
+        return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+    return device.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+class Linear(nn.Linear):
+    """Takes a stock layer's place. With gradients it is the stock layer."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if torch.is_grad_enabled() or torch.is_autocast_enabled("cpu") or not _on_onednn(self.weight):
+            return super().forward(input)
+        return _product(input, self.weight, self.bias)
+
+
+class Matrix:
+    """A layer whose weights no longer change."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, model_size: int) -> None:
+        self._onednn = _on_onednn(weight)
+        pack = self._onednn and model_size <= _LARGEST_PACKED
+        self._weight, self._bias = torch.ops.mkldnn._reorder_linear_weight(weight, 16) if pack else weight, bias
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return (_product if self._onednn else nn.functional.linear)(x, self._weight, self._bias)
+
+
+def speed_up(module: nn.Module) -> None:
+    for layer in module.modules():
+        if type(layer) is nn.Linear:
+            layer.__class__ = Linear
+
+
+def _on_onednn(weight: Tensor) -> bool:
+    return weight.is_cpu and weight.dtype in _ONEDNN_TYPES
+
+
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    product: Tensor = torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+    return product
+
+
+_X86 = torch.backends.mkldnn.is_available() and torch.cpu._is_avx2_supported()
+_ONEDNN_TYPES = [torch.float32, torch.bfloat16][: 1 + has_fast_bfloat16(torch.device("cpu"))] if _X86 else []
