@@ -13,18 +13,22 @@ if TYPE_CHECKING:
     from unstuck.evaluation.evaluate import evaluate as evaluate
     from unstuck.evaluation.metrics import count_retries as count_retries
     from unstuck.models.load import load_model as load_model
+    from unstuck.training.advantages import advantages as advantages
     from unstuck.training.sft import sft as sft
+    from unstuck.training.train import train as train
 
 __version__ = "0.1.0"
 
 _HOMES = {
     "Agent": "agent.agent",
     "InputError": "errors",
+    "advantages": "training.advantages",
     "count_retries": "evaluation.metrics",
     "evaluate": "evaluation.evaluate",
     "load_model": "models.load",
     "make_env": "envs",
     "sft": "training.sft",
+    "train": "training.train",
 }
 __all__ = list(_HOMES)
 

@@ -1,4 +1,4 @@
-"""The one error that a user can put right."""
+"""The errors that a user can put right."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -6,6 +6,10 @@ from difflib import get_close_matches
 
 class InputError(ValueError):
     """Bad input. The message is one line that names the cause; the command prints it and exits with 2."""
+
+
+class CrashError(RuntimeError):
+    """An environment fails so often that a run cannot go on."""
 
 
 def unknown(what: str, name: str, known: Iterable[str]) -> InputError:

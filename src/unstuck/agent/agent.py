@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from pathlib import Path
 from random import Random
 from statistics import fmean
@@ -11,27 +12,33 @@ from typing import Any
 
 import torch
 
-from unstuck.agent.decision import Cost, Decision
+from unstuck.agent.conversation import Conversation
+from unstuck.agent.decision import Cost, Decision, Fault
 from unstuck.agent.layouts import Reply
 from unstuck.agent.prompter import Prompter
 from unstuck.agent.selection import match, policy
-from unstuck.agent.settings import SELECTORS, AgentSettings
+from unstuck.agent.settings import CAUSAL_DEFAULTS, SELECTORS, AgentSettings
 from unstuck.envs.base import Briefing, Situation, Turn
 from unstuck.errors import InputError, unknown
-from unstuck.models.diffusion import DiffusionModel
+from unstuck.models.causal import CausalModel
+from unstuck.models.draws import Samples
 from unstuck.models.load import load_model
+from unstuck.models.model import Model
 from unstuck.models.sampler import Sampling, sample
 from unstuck.models.scorer import Query, draw_masks, score
 from unstuck.seeds import derive_seed
 
 NO_ACTION = "(no action)"
 """Sent, at the cost of a step, when no reply could be read."""
+_REMEMBERED = 10_000
 
 
 @dataclass
 class _Draft:
     situation: Situation
     seed: int
+    sampled: list[list[int]] = field(default_factory=list)
+    log_probs: list[list[float]] = field(default_factory=list)
     proposals: list[str] = field(default_factory=list)
     replies: list[Reply | None] = field(default_factory=list)
     matches: list[str | None] = field(default_factory=list)
@@ -48,18 +55,21 @@ class _Draft:
 class Agent:
     """Keywords are the fields of `AgentSettings`."""
 
-    def __init__(
-        self, model: DiffusionModel | str | Path, select: str = "reverse", *, seed: int = 0, **settings: Any
-    ) -> None:
-        if select not in SELECTORS:
+    def __init__(self, model: Model | str | Path, select: str | None = None, *, seed: int = 0, **settings: Any) -> None:
+        """By default a diffusion model selects by `reverse`, and a causal one by `sample`."""
+        if select is not None and select not in SELECTORS:
             raise unknown("selector", select, SELECTORS)
         AgentSettings.of(settings)  # before a long load
-        self.model = model if isinstance(model, DiffusionModel) else load_model(model)
-        self.select, self._seeds = select, Random(seed)
-        defaults = dict(self.model.agent_defaults)
-        defaults["beta"] = defaults.pop("betas", {}).get(select)
+        self.model = model if isinstance(model, Model) else load_model(model)
+        causal = self.model.network.traits.causal
+        self.select, self._seeds = select or ("sample" if causal else "reverse"), Random(seed)
+        if causal and self.select in ("forward", "reverse"):
+            raise InputError(f"{select} scoring needs a diffusion model; use sample, one-pass, uniform or vote")
+        defaults: dict[str, Any] = (CAUSAL_DEFAULTS if causal else {}) | self.model.agent_defaults
+        defaults["beta"] = defaults.pop("betas", {}).get(self.select)
         self.settings = chosen = AgentSettings.of(defaults | settings)
-        self.prompter = Prompter(self.model, chosen)
+        self.prompter = (Conversation if causal else Prompter)(self.model, chosen)
+        self._listed: dict[int, tuple[str, ...]] = {}
         self.sampling = Sampling(
             max_new_tokens=chosen.reply_tokens,
             temperature=chosen.temperature,
@@ -89,13 +99,25 @@ class Agent:
             raise InputError("each entry of history must be (action, observation) or (action, observation, thought)")
         if isinstance(actions, str):
             raise InputError("actions must be a list of strings, not one string")
-        past, valid = tuple(Turn(*turn) for turn in turns), () if actions is None else tuple(actions)
+        valid = () if actions is None else tuple(actions)
         if not all(
-            isinstance(text, str) for text in (goal, opening, *valid, *(text for turn in past for text in turn))
+            isinstance(text, str) for text in (goal, opening, *valid, *(text for turn in turns for text in turn))
         ):
             raise InputError("the goal, the opening, and all actions and observations must be strings")
+        # A causal model's earlier messages listed the valid actions of their time, which earlier calls gave.
+        keys = list(accumulate(turns, lambda key, turn: hash((key, *turn[:2])), initial=hash((goal, opening))))
+        past = tuple(
+            Turn(turn[0], turn[1], "".join(turn[2:]), self._listed.get(key, ()))
+            for turn, key in zip(turns, keys, strict=False)
+        )
+        self._listed[keys[-1]] = valid
+        if len(self._listed) > _REMEMBERED:
+            del self._listed[next(iter(self._listed))]
         situation = Situation(goal, opening, past, valid, briefing or Briefing())
-        return self.decide_all([situation], [self._seeds.getrandbits(63) if seed is None else seed])[0]
+        (decision,) = self.decide_all([situation], [self._seeds.getrandbits(63) if seed is None else seed])
+        if decision.fault == "out of context":
+            raise InputError("the goal and the history leave no room for a reply in the model's context; set turns")
+        return decision
 
     @torch.inference_mode()
     def decide_all(self, situations: Sequence[Situation], seeds: Sequence[int]) -> list[Decision]:
@@ -116,6 +138,7 @@ class Agent:
 
     def queries(self, situation: Situation, candidates: Sequence[str], seed: int) -> list[Query]:
         """What is scored: the goal for `reverse`, the action for `forward`. Spans of one length share their masks."""
+        assert isinstance(self.prompter, Prompter)
         context, goal = self.prompter.prompt(situation, scoring=True)
         queries = []
         for action in candidates:
@@ -125,14 +148,27 @@ class Agent:
             queries.append(Query(context + tail, span, len(context), masks))
         return queries
 
+    def _sample(self, situations: Sequence[Situation], seeds: Sequence[Sequence[int]]) -> list[Samples]:
+        prompter = self.prompter
+        if isinstance(prompter, Prompter):
+            # A reply that is a bare action ends in a stop token at once.
+            complete = prompter.is_complete if prompter.layout.action_label else None
+            ids = [prompter.prompt(situation).ids for situation in situations]
+            return sample(self.model.network, ids, seeds, self.sampling, complete)
+        assert isinstance(self.model, CausalModel)
+        # What is trained on, or measured as R3L measures it, never loses turns unasked.
+        prompts = [prompter.prompt(situation, shorten=self.select != "sample") for situation in situations]
+        fitting = [prompt for prompt in prompts if prompt]
+        own = [each for each, prompt in zip(seeds, prompts, strict=True) if prompt]
+        results = iter(self.model.engine.sample(fitting, own, self.settings.reply_tokens, self.settings.temperature))
+        return [next(results) if prompt else Samples([], 0) for prompt in prompts]
+
     def _propose(self, drafts: Sequence[_Draft], attempts: range) -> None:
         prompter = self.prompter
-        prompts = [prompter.prompt(draft.situation).ids for draft in drafts]
         seeds = [[derive_seed(draft.seed, k) for k in attempts] for draft in drafts]
-        # A reply that is a bare action ends in a stop token at once.
-        complete = prompter.is_complete if prompter.layout.action_label else None
-        results = sample(self.model.network, prompts, seeds, self.sampling, complete)
-        for draft, samples in zip(drafts, results, strict=True):
+        for draft, samples in zip(drafts, self._sample([draft.situation for draft in drafts], seeds), strict=True):
+            draft.sampled += samples.replies
+            draft.log_probs += samples.log_probs
             draft.proposal_tokens += samples.tokens
             valid = () if self.select == "sample" else draft.situation.actions
             for ids in samples.replies:
@@ -160,10 +196,18 @@ class Agent:
         probabilities = policy(self.select, votes, draft.scores, draft.beta or 0.0) if candidates else []
         if candidates:
             (action,) = Random(derive_seed(draft.seed, "choice")).choices(candidates, probabilities)
-            reply = draft.replies[draft.matches.index(action)]
+            chosen = draft.matches.index(action)
         else:  # nothing was near a valid action, so the environment gets the model's own words
-            reply = next(filter(None, draft.replies), None)
+            chosen = next((i for i, reply in enumerate(draft.replies) if reply), 0)
+        reply = draft.replies[chosen] if draft.replies else None
+        if not candidates:
             action = reply.action if reply else NO_ACTION
+        fault: Fault | None = None
+        if not draft.replies:
+            fault = "out of context"
+        elif reply is None:
+            fault = "bad format" if draft.sampled[chosen][-1] in self.model.network.traits.stop_ids else "cut off"
+        as_sampled = draft.log_probs and (reply is None or reply.action == action)
         return Decision(
             action=action,
             thought=reply.thought if reply else "",
@@ -175,4 +219,7 @@ class Agent:
             beta=draft.beta,
             probabilities=probabilities,
             cost=Cost(draft.proposal_tokens, draft.scoring_tokens, seconds),
+            fault=fault,
+            reply=tuple(draft.sampled[chosen]) if as_sampled else (),
+            log_probs=tuple(draft.log_probs[chosen]) if as_sampled else (),
         )

@@ -1,6 +1,9 @@
 """The record of one choice."""
 
 from dataclasses import dataclass, field
+from typing import Literal
+
+Fault = Literal["bad format", "cut off", "out of context"]
 
 
 @dataclass(frozen=True)
@@ -27,3 +30,8 @@ class Decision:
     beta: float | None = None
     probabilities: list[float] = field(default_factory=list)
     cost: Cost = Cost()
+    fault: Fault | None = None
+    """Why no reply gave an action."""
+    reply: tuple[int, ...] = ()
+    """The tokens that a causal model sampled, unless matching changed their action."""
+    log_probs: tuple[float, ...] = ()

@@ -1,13 +1,14 @@
-"""The one episode loop. Many episodes advance together, so that a model always sees a batch."""
+"""The one episode loop, for evaluation, base rollouts and retries. Many episodes advance together, so that a model
+always sees a batch."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
-from typing import Literal
+from typing import Any, Literal, Self
 
 from unstuck.agent.decision import Decision
-from unstuck.envs.base import Env, Situation, Step, Task, Turn
+from unstuck.envs.base import Env, Guidance, Situation, Step, Task, Turn
 from unstuck.seeds import derive_seed
 
 MAX_STEPS = 30
@@ -16,7 +17,7 @@ MAX_STEPS = 30
 Policy = Callable[[Sequence[Situation], Sequence[int]], list[Decision]]
 """Situations and a seed for each, to decisions."""
 
-End = Literal["success", "failure", "out of steps", "error"]
+End = Literal["success", "failure", "out of steps", "out of context", "error"]
 
 
 @dataclass
@@ -27,8 +28,37 @@ class Episode:
     decisions: list[Decision] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
     """The reset, then the result of each decision."""
+    snapshots: list[Any] = field(default_factory=list)
+    """The environment at each situation."""
+    guidance: Guidance | None = None
+    """Of a retry. The turns before `guidance.turn` are its base's."""
+    max_steps: int = MAX_STEPS
     end: End | None = None
+    reason: str | None = None
+    """Why a failure came early, such as "invalid action"."""
     error: str | None = None
+
+    @property
+    def reward(self) -> float:
+        return sum(step.reward for step in self.steps)
+
+    def retry(self, guidance: Guidance) -> Self:
+        """The same episode, taken back to the moment before its decision number `guidance.turn`."""
+        pivot = guidance.turn
+        situations = [*self.situations[:pivot], replace(self.situations[pivot], guidance=guidance)]
+        past = situations, self.decisions[:pivot], self.steps[: pivot + 1], self.snapshots[: pivot + 1]
+        return type(self)(self.task, derive_seed(self.seed, "retry"), *past, guidance)
+
+    def last_situation(self) -> Situation:
+        """With every turn that was played in its history."""
+        situation, decision = self.situations[len(self.decisions) - 1], self.decisions[-1]
+        turn = Turn(decision.action, self.steps[-1].observation, decision.thought, situation.actions, decision.reply)
+        return replace(situation, history=(*situation.history, turn), actions=())
+
+    def closing(self) -> str:
+        """For the one who reflects on it."""
+        steps = f"{len(self.decisions)} of {self.max_steps} steps"
+        return f"The episode is over: {self.reason or self.end}. The reward is {self.reward:g}, after {steps}."
 
 
 def expert_policy(env: Env) -> Policy:
@@ -38,30 +68,36 @@ def expert_policy(env: Env) -> Policy:
     return decide
 
 
-def play(env: Env, policy: Policy, jobs: Iterable[tuple[Task, int]], max_steps: int, width: int) -> Iterator[Episode]:
-    """Play each (task, seed), `width` at a time, and yield the episodes as they end.
+def play(env: Env, policy: Policy, episodes: Iterable[Episode], max_steps: int, width: int) -> Iterator[Episode]:
+    """Play new episodes or retries, `width` at a time, and yield them as they end.
 
     An environment that raises ends its own episode with an error. A policy that raises ends them all.
     """
-    waiting = iter(jobs)
+    waiting = iter(episodes)
     live: list[tuple[Episode, Env]] = []
     idle: list[Env] = []
     try:
         while True:
-            for task, seed in islice(waiting, width - len(live)):
-                episode, own = Episode(task, seed), idle.pop() if idle else env.clone()
+            for episode in islice(waiting, width - len(live)):
+                own, episode.max_steps = idle.pop() if idle else env.clone(), max_steps
                 live.append((episode, own))
                 with _guard(episode):
-                    _observe(episode, own, own.reset(task), max_steps)
+                    if episode.snapshots:
+                        own.restore(episode.snapshots[-1])
+                    else:
+                        _observe(episode, own, own.reset(episode.task))
             if not live:
                 return
             if acting := [(episode, own) for episode, own in live if episode.end is None]:
                 seeds = [derive_seed(episode.seed, episode.task.id, len(episode.decisions)) for episode, _ in acting]
                 decisions = policy([episode.situations[-1] for episode, _ in acting], seeds)
                 for (episode, own), decision in zip(acting, decisions, strict=True):
+                    if decision.fault == "out of context":
+                        episode.end = "out of context"
+                        continue
                     episode.decisions.append(decision)
                     with _guard(episode):
-                        _observe(episode, own, own.step(decision.action), max_steps)
+                        _observe(episode, own, own.step(decision.action))
             ended = [(episode, own) for episode, own in live if episode.end is not None]
             live = [(episode, own) for episode, own in live if episode.end is None]
             idle += [own for _, own in ended]
@@ -71,19 +107,21 @@ def play(env: Env, policy: Policy, jobs: Iterable[tuple[Task, int]], max_steps: 
             own.close()
 
 
-def _observe(episode: Episode, env: Env, step: Step, max_steps: int) -> None:
+def _observe(episode: Episode, env: Env, step: Step) -> None:
     episode.steps.append(step)
     if step.terminated:
         episode.end = "success" if step.success else "failure"
-    elif step.truncated or len(episode.decisions) >= max_steps:
+        # The environment sees only an action that it does not know; the agent knows why there was none.
+        episode.reason = step.reason and ((episode.decisions and episode.decisions[-1].fault) or step.reason)
+    elif step.truncated or len(episode.decisions) >= episode.max_steps:
         episode.end = "out of steps"
     else:
-        history: tuple[Turn, ...] = ()
         if episode.decisions:
-            last = episode.decisions[-1]
-            history = (*episode.situations[-1].history, Turn(last.action, step.observation, last.thought))
-        opening = episode.steps[0].observation
-        episode.situations.append(Situation(episode.task.goal, opening, history, tuple(env.actions()), env.briefing()))
+            situation = episode.last_situation()
+        else:
+            situation = Situation(episode.task.goal, step.observation, briefing=env.briefing())
+        episode.situations.append(replace(situation, actions=tuple(env.actions())))
+        episode.snapshots.append(env.snapshot())
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Turns a layout's pieces into tokens that fit the model, and keeps the goal's text out of scored contexts."""
 
 import re
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from itertools import accumulate, chain, pairwise
@@ -10,9 +11,9 @@ from unstuck.agent.layouts import LAYOUTS, Reply, Tag
 from unstuck.agent.settings import AgentSettings
 from unstuck.envs.base import Situation, Turn
 from unstuck.errors import InputError
-from unstuck.models.diffusion import DiffusionModel
+from unstuck.models.model import Model
 
-_CHARACTERS_PER_TOKEN = 32  # more than real text has; longer pieces are cut before they are tokenised
+CHARACTERS_PER_TOKEN = 32  # more than real text has; longer pieces are cut before they are tokenised
 
 
 Segment = tuple[Tag, tuple[int, ...]]
@@ -24,11 +25,10 @@ class Spanned(NamedTuple):
 
 
 class Prompter:
-    def __init__(self, model: DiffusionModel, settings: AgentSettings) -> None:
-        if model.chat is None:
-            raise InputError(f"the model in {model.folder} has no tokenizer, so it cannot read or write text")
-        self.chat, self.layout, self.settings = model.chat, LAYOUTS[settings.prompt], settings
+    def __init__(self, model: Model, settings: AgentSettings) -> None:
+        self.chat, self.layout, self.settings = model.require_chat(), LAYOUTS[settings.prompt], settings
         self.traits = model.network.traits
+        self.context = min(self.traits.context, settings.context or self.traits.context)
         self.frame = ((), ()) if self.layout.system is None else self.chat.frame(self.layout.system)
         # A model that has to be led out of its own reasoning is also given the reply's first word, as in the paper.
         self.opener = self.layout.thought_label if self.chat.family.prefill else ""
@@ -41,24 +41,24 @@ class Prompter:
         goal = situation.goal.strip()
         if not goal:
             raise InputError("the goal is empty")
-        most = self.traits.context * _CHARACTERS_PER_TOKEN
+        most = self.context * CHARACTERS_PER_TOKEN
         if len(goal) > most:
             raise InputError(
-                f"the goal is too long: {len(goal):,} characters, for a context of {self.traits.context:,} tokens"
+                f"the goal is too long: {len(goal):,} characters, for a context of {self.context:,} tokens"
             )
         copies = _copies_of(goal)
 
         def hide(text: str) -> str:
             return copies.sub("(the goal)", text)
 
-        history = situation.history[-self.settings.turns :]
+        history = situation.history[-(self.settings.turns or 0) :]
         situation = replace(situation, goal=goal, opening=hide(situation.opening), history=history)
         if scoring:
             history = tuple(Turn(hide(turn.action), hide(turn.observation)) for turn in history)
             situation = replace(situation, history=history, actions=tuple(map(hide, situation.actions)))
 
         before, after = self.frame[0], self.frame[1] + (() if scoring else self.chat.encode(self.opener))
-        room = self.traits.context - self.settings.reply_tokens - len(before) - len(after)
+        room = self.context - self.settings.reply_tokens - len(before) - len(after)
         while True:
             segments = [
                 (tag, self.chat.encode(hide(text) if scoring and tag == "example" else text[: most + 1]))
@@ -89,7 +89,7 @@ class Prompter:
         ids = [*self.chat.encode(self.layout.write(reply).removeprefix(self.opener)), self.traits.stop_ids[0]]
         return self._padded(ids[: self.settings.reply_tokens])
 
-    def text(self, ids: list[int]) -> str:
+    def text(self, ids: Sequence[int]) -> str:
         """A sampled reply, as the layout reads it."""
         return self.opener + self.chat.decode(ids)
 
@@ -109,12 +109,18 @@ class Prompter:
             goal = sum(len(ids) for tag, ids in segments if tag == "goal")
             raise InputError(
                 f"the goal is too long: it has {goal:,} tokens, and the model's context of "
-                f"{self.traits.context:,} leaves {max(room + goal, 0):,} beside a reply of {self.settings.reply_tokens}"
+                f"{self.context:,} leaves {max(room + goal, 0):,} beside a reply of {self.settings.reply_tokens}"
             )
-        lengths = sorted(len(ids) for tag, ids in segments if tag not in spared)
-        while lengths[0] * len(lengths) <= room:
-            room -= lengths.pop(0)
-        return [(tag, ids if tag in spared else ids[: room // len(lengths)]) for tag, ids in segments]
+        share = equal_share([len(ids) for tag, ids in segments if tag not in spared], room)
+        return [(tag, ids if tag in spared else ids[:share]) for tag, ids in segments]
+
+
+def equal_share(lengths: Iterable[int], room: int) -> int:
+    """The greatest length to which pieces can be cut, so that together they fit."""
+    longer = sorted(lengths)
+    while len(longer) > 1 and longer[0] * len(longer) <= room:
+        room -= longer.pop(0)
+    return room // len(longer)
 
 
 def _turns_to_drop(segments: list[Segment], excess: int) -> int:

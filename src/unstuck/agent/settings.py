@@ -7,12 +7,15 @@ from pydantic import Field
 from unstuck.settings import Count, Settings
 
 SELECTORS = ("sample", "one-pass", "uniform", "vote", "forward", "reverse")
+CAUSAL_DEFAULTS = {"temperature": 0.4, "reply_tokens": 512, "turns": None}
+"""R3L's, for evaluation."""
 
 
 class AgentSettings(Settings):
     proposals: Annotated[int, Field(ge=1, le=4096)] = 20
     """K: the replies sampled for a decision."""
     temperature: Annotated[float, Field(ge=0)] = 0.9
+    """0.4 for a causal model."""
     beta: Annotated[float, Field(ge=0)] | None = None
     """β of softmax(β·φ). By default the model's own, or else the scored span's length in tokens."""
     masks: Annotated[int, Field(ge=1, le=65536)] = 32
@@ -22,7 +25,7 @@ class AgentSettings(Settings):
     cache: Literal["none", "prefix", "dual", "frozen"] = "frozen"
     """What the sampler reuses between passes."""
     reply_tokens: Count = 128
-    """The longest reply."""
+    """The longest reply; 512 for a causal model."""
     block: Count = 32
     """The tokens in a block of the reply."""
     threshold: Annotated[float, Field(ge=0)] = 0.9
@@ -30,5 +33,7 @@ class AgentSettings(Settings):
     passes: Count | None = None
     """A fixed number of passes for a whole reply, in place of the threshold."""
     prompt: Literal["react", "compact"] = "react"
-    turns: Count = 5
-    """The most recent turns that the prompt shows."""
+    turns: Count | None = 5
+    """The most recent turns that the prompt shows. A causal model sees them all."""
+    context: Count | None = None
+    """The most tokens of prompt and reply together, if fewer than the model takes."""

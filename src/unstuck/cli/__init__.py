@@ -12,10 +12,10 @@ from pydantic import ValidationError
 import unstuck
 from unstuck.cli import display
 from unstuck.cli.play import PlaySettings, play_by_hand
-from unstuck.errors import InputError, first_line
+from unstuck.errors import CrashError, InputError, first_line
 from unstuck.evaluation.settings import EvalSettings
 from unstuck.settings import Settings, describe
-from unstuck.training.settings import SftSettings
+from unstuck.training.settings import SftSettings, TrainSettings
 
 app = App(
     name="unstuck",
@@ -38,8 +38,17 @@ def evaluate(*, flags: Annotated[EvalSettings | None, Flags] = None, config: Con
 
 
 @app.command
+def train(*, flags: Annotated[TrainSettings | None, Flags] = None, config: Config = None) -> int:
+    """Improve a causal model by R3L, or by one of its baselines."""
+    with display.progress_bar("steps") as progress:
+        summary = unstuck.train(**_merge(TrainSettings, config, flags), progress=progress)
+    display.show_training(summary)
+    return int(summary["errors"] > 0)
+
+
+@app.command
 def sft(*, flags: Annotated[SftSettings | None, Flags] = None, config: Config = None) -> int:
-    """Teach a masked diffusion model from an expert's play."""
+    """Teach a diffusion or a causal model from an expert's play."""
     with display.progress_bar("steps") as progress:
         folder = unstuck.sft(**_merge(SftSettings, config, flags), progress=progress)
     display.say(f"The model is in {folder}")
@@ -65,7 +74,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _fail("interrupted; the same command goes on from what was finished", 130)
     except OSError as error:
         return _fail(f"{error}; once that is put right, the same command goes on from what was finished", 1)
-    except FloatingPointError as error:
+    except (FloatingPointError, CrashError) as error:
         return _fail(str(error), 1)
 
 

@@ -69,6 +69,20 @@ def show_summary(summary: Record) -> None:
     say(f"The run is in {summary['folder']}")
 
 
+def show_training(summary: Record) -> None:
+    folder = Path(summary["folder"])
+    say(f"{summary['steps']} steps, {summary['episodes']:,} episodes, {summary['tokens_generated']:,} tokens generated")
+    if summary["before"]:
+        before, after = (_rate(summary[when]["success_rate"], None) for when in ("before", "after"))
+        tasks = f"{summary['after']['episodes']} {summary['eval_split']} tasks"
+        say(f"Success on {tasks}: {before}% before, {after}% after")
+    else:
+        say("There were no held-out tasks to evaluate on; name some with --eval-split.")
+    if summary["errors"]:
+        say(f"{summary['errors']} episodes crashed and were left out; see {folder / 'episodes.jsonl'}")
+    say(f"The model is in {folder / 'final'}")
+
+
 def _show_divergence(found: Divergence) -> None:
     episode, turns = found.episode, found.episode["turns"]
     turn = turns[found.step]

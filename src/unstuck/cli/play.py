@@ -14,7 +14,7 @@ class PlaySettings(World):
     task: str = "0"
     """A task's position in the split, or its id."""
     protocol: str = "agentboard"
-    """agentboard, or native for the simulator's own text."""
+    """agentboard, r3l, or native for the simulator's own text."""
     labels: Path | None = None
     """AgentBoard's subgoal labels, for ALFWorld's progress."""
 

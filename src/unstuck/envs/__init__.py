@@ -1,6 +1,7 @@
 """Environments. Nothing here imports torch."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, closing, nullcontext
 from hashlib import sha256
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from unstuck.envs.alfworld.files import AlfWorld
 from unstuck.envs.alfworld.household import Household
 from unstuck.envs.base import Env, Task
 from unstuck.errors import InputError, unknown
+from unstuck.settings import Settings
 
 
 def make_env(
@@ -26,6 +28,16 @@ def make_env(
             raise InputError("household is built in and takes no data or labels; for game files, use --env alfworld")
         return Household(protocol, max_steps)
     raise unknown("environment", name, ["household", "alfworld"])
+
+
+def open_env(env: str | Env, s: Settings) -> AbstractContextManager[Env]:
+    """A command's environment. One that the caller made stays open."""
+    options = s.model_dump(include={"data", "protocol", "labels", "max_steps"})
+    if not isinstance(env, Env):
+        return closing(make_env(env, **options))
+    if clash := s.model_fields_set & options.keys() - {"max_steps"}:
+        raise InputError(f"{min(clash)} belongs to make_env when the environment is given as an object")
+    return nullcontext(env)
 
 
 def data_version(tasks: Sequence[Task]) -> str:

@@ -27,12 +27,27 @@ class Step:
     success: bool = False
     terminated: bool = False
     truncated: bool = False
+    reason: str | None = None
+    """The rule of the protocol that ended the episode early."""
 
 
 class Turn(NamedTuple):
     action: str
     observation: str
     thought: str = ""
+    choices: tuple[str, ...] = ()
+    """The valid actions from which it was chosen."""
+    reply: tuple[int, ...] = ()
+    """The tokens that a causal model sampled for it."""
+
+
+class Guidance(NamedTuple):
+    """What a retry is told, from one turn on."""
+
+    turn: int
+    review: str
+    advice: str
+    """The part of the review that says what to do."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +70,7 @@ class Situation:
     actions: tuple[str, ...] = ()
     """The valid actions; empty where the environment lists none."""
     briefing: Briefing = Briefing()
+    guidance: Guidance | None = None
 
 
 class Env(ABC):
@@ -62,6 +78,8 @@ class Env(ABC):
 
     default_split: str
     training_split = "train"
+    validation_split: str | None = None
+    """Held-out tasks on which training is watched."""
     step_limit: int | None = None
 
     @abstractmethod

@@ -1,14 +1,13 @@
 """Plays every task under every seed and selector, into a run folder that can be resumed."""
 
 from collections.abc import Callable, Sequence
-from contextlib import closing, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from unstuck.agent.episodes import MAX_STEPS, Policy, expert_policy, play
+from unstuck.agent.episodes import MAX_STEPS, Episode, Policy, expert_policy, play
 from unstuck.agent.settings import SELECTORS, AgentSettings
-from unstuck.envs import data_version, make_env
+from unstuck.envs import data_version, open_env
 from unstuck.envs.base import Env, Situation, Task
 from unstuck.errors import InputError, unknown
 from unstuck.evaluation.metrics import Outcome, outcome, summarize
@@ -18,10 +17,9 @@ from unstuck.models import locate
 from unstuck.runs.folder import Record, append, default_folder, open_run, read_log, rewrite_log, write_json
 
 if TYPE_CHECKING:
-    from unstuck.models.diffusion import DiffusionModel
+    from unstuck.models.model import Model
 
 MAX_TASKS = 100_000
-_ENV_SETTINGS = ("data", "protocol", "labels")
 _SMALL_MODEL = 50_000_000  # parameters
 
 
@@ -34,7 +32,7 @@ class _Players:
 
 
 def evaluate(
-    model: "str | Path | DiffusionModel" = "starter-diffusion",
+    model: "str | Path | Model" = "starter-diffusion",
     env: str | Env = "household",
     *,
     progress: Callable[[int, int, str], None] | None = None,
@@ -50,21 +48,19 @@ def evaluate(
     for select in selectors:
         if select not in (*SELECTORS, EXPERT):
             raise unknown("selector", select, [*SELECTORS, EXPERT])
-    if isinstance(env, Env):
-        if clash := s.model_fields_set & set(_ENV_SETTINGS):
-            raise InputError(f"{min(clash)} belongs to make_env when the environment is given as an object")
-        world = env
-    else:
-        world = make_env(env, data=s.data, protocol=s.protocol, labels=s.labels, max_steps=s.max_steps)
-
-    with nullcontext() if world is env else closing(world):
+    with open_env(env, s) as world:
         split = s.split or world.default_split
         tasks = world.tasks(split)[: s.limit]
         if len(tasks) > MAX_TASKS:
             raise InputError(f"the {split} split has {len(tasks):,} tasks; take at most {MAX_TASKS:,} with --limit")
         tasks = list(tasks)
         max_steps = s.max_steps or world.step_limit or MAX_STEPS
+        if world.describe().get("protocol") == "r3l":
+            if set(selectors) - {"sample", EXPERT}:
+                raise InputError("the r3l protocol takes each reply as it is; use --select sample")
+            selectors = selectors or ["sample"]
         players = _players(model, selectors, s, world, tasks)
+        selectors = selectors or [select for select in players.policies if select != EXPERT]
         chosen = {"split": split, "limit": s.limit, "select": selectors, "seeds": seeds, "max_steps": max_steps}
         identity = {
             "settings": world.describe() | chosen | players.settings,
@@ -77,7 +73,7 @@ def evaluate(
             done = _resume(log, max_steps)
             total = len(selectors) * len(seeds) * len(tasks)
             for select in selectors:
-                jobs = [(task, seed) for seed in seeds for task in tasks if (select, seed, task.id) not in done]
+                jobs = (Episode(task, seed) for seed in seeds for task in tasks if (select, seed, task.id) not in done)
                 if progress:
                     progress(len(done), total, select)
                 for episode in play(world, players.policies[select], jobs, max_steps, s.batch or players.batch):
@@ -92,7 +88,7 @@ def evaluate(
 
 
 def _players(
-    model: "str | Path | DiffusionModel", selectors: Sequence[str], s: EvalSettings, env: Env, tasks: Sequence[Task]
+    model: "str | Path | Model", selectors: Sequence[str], s: EvalSettings, env: Env, tasks: Sequence[Task]
 ) -> _Players:
     players = _Players({EXPERT: expert_policy(env)})
     if list(selectors) == [EXPERT]:
@@ -104,11 +100,14 @@ def _players(
     from unstuck.models.load import load_model
 
     loaded = load_model(source, dtype=s.dtype, device=s.device) if isinstance(source, Path) else source
-    agents = {select: Agent(loaded, select, **s.given(AgentSettings)) for select in selectors if select != EXPERT}
+    named: list[str | None] = [select for select in selectors if select != EXPERT]
+    built = [Agent(loaded, select, **s.given(AgentSettings)) for select in named or [None]]
+    agents = {agent.select: agent for agent in built}
     agent = next(iter(agents.values()))
     for task in tasks:
         try:
-            agent.prompter.prompt(Situation(task.goal))
+            if agent.prompter.prompt(Situation(task.goal)) is None:
+                raise InputError("the goal is too long: it leaves no room for a reply in the model's context")
         except InputError as error:
             raise InputError(f"task {task.id}: {error}") from None
 

@@ -10,7 +10,7 @@ from unstuck.runs.folder import Record
 def episode_record(select: str, episode: Episode) -> Record:
     # After an error, the last decision may have no step.
     turns = [
-        vars(decision)
+        {key: value for key, value in vars(decision).items() if key not in ("reply", "log_probs")}
         | {"cost": asdict(decision.cost), "valid_actions": situation.actions}
         | {"observation": step.observation, "progress": step.progress}
         for situation, decision, step in zip(episode.situations, episode.decisions, episode.steps[1:], strict=False)
@@ -23,7 +23,9 @@ def episode_record(select: str, episode: Episode) -> Record:
         "kind": episode.task.kind,
         "goal": episode.task.goal,
         "end": episode.end,
+        "reason": episode.reason,
         "error": episode.error,
+        "reward": episode.reward if scored else None,
         "success": episode.steps[-1].success if scored else None,
         "progress": episode.steps[-1].progress if scored else None,
         "retries": count_retries([decision.action for decision in episode.decisions]),

@@ -13,9 +13,10 @@ EXPERT = "expert"
 
 class EvalSettings(Machine, AgentSettings, World):
     model: Name = "starter-diffusion"
-    """A hub id, a folder or starter-diffusion."""
-    select: Annotated[tuple[str, ...], Commas, Field(min_length=1)] = ("reverse",)
-    """Any of sample, one-pass, uniform, vote, forward and reverse, or expert for the scripted player."""
+    """A hub id, a folder, starter-diffusion or starter-causal."""
+    select: Annotated[tuple[str, ...], Commas] = ()
+    """Any of sample, one-pass, uniform, vote, forward and reverse, or expert for the scripted player. By default
+    reverse for a diffusion model, and sample for a causal one or under the r3l protocol."""
     seeds: Annotated[tuple[int, ...], Commas, Field(min_length=1)] = (12, 22, 32)
     """Every task is played once with each."""
     limit: Count | None = None
@@ -23,7 +24,7 @@ class EvalSettings(Machine, AgentSettings, World):
     out: Path | None = None
     """The run folder. Repeating a command with the same one resumes it."""
     protocol: str = "agentboard"
-    """agentboard, or native for the simulator's own text."""
+    """agentboard, r3l, or native for the simulator's own text."""
     labels: Path | None = None
     """AgentBoard's subgoal labels, for ALFWorld's progress rate."""
     max_steps: Count | None = None

@@ -5,17 +5,21 @@ from earlier passes. Many rows can read one cached row without copying it: their
 attend to it together, and the parts are then merged by their log-sum-exp, which is exact.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 IMPLEMENTATION = "unstuck"
-_BAND = 256  # queries that share one slice of keys in a sliding-window layer
+_BAND = 256  # queries that share one slice of keys, under a sliding window or a causal mask
+# Multiplications. A CPU compiles a bfloat16 kernel for each new shape, which takes longer than fewer do in float32.
+_WORTH_A_KERNEL = 2**25
 
 
 @dataclass(frozen=True)
@@ -92,6 +96,10 @@ class View:
     stop_at_layer: int | None = None
 
 
+Arrangement = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]
+"""In place of a view: the caller's own attention, from a layer's number, queries, keys, values and scale."""
+
+
 def attention(
     module: nn.Module,
     query: Tensor,  # [N, heads, n, d]
@@ -99,13 +107,15 @@ def attention(
     value: Tensor,
     attention_mask: None,
     *,
-    view: View,
+    view: View | Arrangement,
     scaling: float,
     sliding_window: int | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
     layer = module.layer_idx
     assert isinstance(layer, int)
+    if not isinstance(view, View):
+        return view(layer, query, key, value, scaling).transpose(1, 2), None
     if view.record is not None:
         # A slice of a fused projection would keep the queries alive too.
         view.record.layers[layer] = (key.contiguous(), value.contiguous())
@@ -123,15 +133,46 @@ def attention(
     return out.transpose(1, 2), None
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scale: float) -> Tensor:
+def attend(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scale: float, few: bool = False) -> Tensor:
+    """`few` says that there are only a few queries to a key head."""
     query, key = query.to(value.dtype), key.to(value.dtype)  # autocast leaves rotated tensors in float32
-    if not (query.requires_grad and query.device.type == "cpu" and value.dtype == torch.bfloat16):
+    narrow = query.is_cpu and value.dtype == torch.bfloat16 and not few
+    if narrow and query.numel() * key.shape[2] < _WORTH_A_KERNEL:
+        with torch.autocast("cpu", enabled=False):
+            bias = None if bias is None else bias.float()
+            return attend(query.float(), key.float(), value.float(), bias, scale).to(value.dtype)
+    if not (query.is_cpu and (few or (narrow and query.requires_grad))):
         return scaled_dot_product_attention(query, key, value, bias, scale=scale, enable_gqa=True)
-    # Here the fused kernel's backward is up to four times slower than plain products.
-    shape = query.shape
-    scores = ((query * scale).reshape(shape[0], key.shape[1], -1, shape[3]) @ key.mT).view(*shape[:3], -1)
+    # With few queries, or backward in bfloat16, the CPU's fused kernel is two to four times slower than products.
+    shape, query = query.shape, query if scale == 1 else query * scale
+    scores = (query.reshape(shape[0], key.shape[1], -1, shape[3]) @ key.mT).view(*shape[:3], -1)
     weights = (scores if bias is None else scores + bias).softmax(-1)
     return (weights.view(shape[0], key.shape[1], -1, key.shape[2]) @ value).view(shape)
+
+
+def attend_causally(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    """The queries are those of the last keys' tokens."""
+    count, total = query.shape[2], key.shape[2]
+    if query.is_cuda:
+        groups = query.shape[1] // key.shape[1]
+        key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
+        return attend(query, key, value, causal_lower_right(count, total), scale)
+    triangle = _triangle(max(1 << total.bit_length(), _BAND), value.dtype, value.device)
+    if count <= _BAND:
+        return attend(query, key, value, triangle[-count:, -total:], scale)
+    # In bands, so that no mask is large and most of the hidden half is never computed.
+    parts, end = [], total - count
+    for band in query.split(_BAND, 2):
+        end += band.shape[2]
+        parts.append(attend(band, key[:, :, :end], value[:, :, :end], triangle[-band.shape[2] :, -end:], scale))
+    return torch.cat(parts, 2)
+
+
+@lru_cache(maxsize=32)
+@torch.inference_mode(False)
+def _triangle(width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A causal bias whose every lower right corner is one too."""
+    return torch.full((_BAND, width), -torch.inf, dtype=dtype, device=device).triu(width - _BAND + 1)
 
 
 def attend_with_lse(

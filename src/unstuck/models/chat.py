@@ -1,5 +1,6 @@
 """Text to tokens and back. Only the chat template may produce special tokens; all other text stays text."""
 
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -36,7 +37,7 @@ def read_tokenizer(folder: Path, family: Family) -> PreTrainedTokenizerFast | No
 
 
 class Chat:
-    def __init__(self, tokenizer: PreTrainedTokenizerFast, family: Family, control_ids: list[int]) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerFast, family: Family, control_ids: Iterable[int]) -> None:
         self.tokenizer, self.family = tokenizer, family
         self._plain = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
         self._plain.no_truncation()
@@ -49,7 +50,7 @@ class Chat:
         self.encode = lru_cache(maxsize=2**14)(self._encode)
         self.frame = lru_cache(maxsize=16)(self._frame)
 
-    def decode(self, ids: list[int]) -> str:
+    def decode(self, ids: Sequence[int]) -> str:
         return str(self._plain.decode(ids, skip_special_tokens=True))
 
     def _encode(self, text: str) -> tuple[int, ...]:

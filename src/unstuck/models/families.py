@@ -7,17 +7,21 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from transformers import AutoConfig, PretrainedConfig
-from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from unstuck.errors import InputError
 
 SECTION = "unstuck"
 """The key in `config.json` under which a model that we save records what it is."""
 
+LLAMA_LIKE = ("llama", "qwen2", "qwen3", "smollm3")
+CAUSAL, SCRATCH = "causal", "scratch"
+NO_MASK = -1
+
 
 @dataclass(frozen=True)
 class Traits:
-    """What makes a stack of layers this diffusion model."""
+    """What makes a stack of layers this model."""
 
     family: str
     mask_id: int
@@ -26,6 +30,10 @@ class Traits:
     context: int
     shift: bool = False
     """The prediction for position i is the output at i - 1."""
+
+    @property
+    def causal(self) -> bool:
+        return self.mask_id == NO_MASK
 
 
 @dataclass(frozen=True)
@@ -116,19 +124,20 @@ FAMILIES = {
     "a2d-qwen3": Family("qwen3", "<|mask|>", 151669, "<|im_end|>", keys=_SAME_KEYS, required=_PLAIN),
 }
 STOCK = Family("")
-"""Masked LMs that transformers has itself, and models trained here from scratch."""
+"""Masked and causal LMs that transformers has itself, and models trained here from scratch."""
 
 
 def identify(raw: dict[str, Any]) -> tuple[str, PretrainedConfig, dict[str, str]]:
     """From a `config.json`: the family's name, the stock config, and how to rename the tensors."""
     kind = raw.get("model_type")
-    if SECTION in raw or kind in MODEL_FOR_MASKED_LM_MAPPING_NAMES:
-        name = raw[SECTION]["family"] if SECTION in raw else "masked-lm"
+    masked = kind in MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    if SECTION in raw or masked or (kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and raw.get("is_causal", True)):
+        name = raw[SECTION]["family"] if SECTION in raw else "masked-lm" if masked else CAUSAL
         return name, AutoConfig.for_model(**{key: raw[key] for key in raw.keys() - {"auto_map", SECTION}}), {}
     if kind not in FAMILIES:
         raise InputError(
-            f"model_type {kind!r} is no masked diffusion model that unstuck knows "
-            "(LLaDA, iLLaDA, Dream, Qwen3 MDLM, or a masked LM such as ModernBERT)"
+            f"model_type {kind!r} is none that unstuck knows "
+            "(LLaDA, iLLaDA, Dream, Qwen3 MDLM, or one of transformers' own masked or causal LMs)"
         )
     family = FAMILIES[kind]
     for key, value in family.required.items():

@@ -16,6 +16,11 @@ def has_fast_bfloat16(device: torch.device) -> bool:
     return device.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)
 
 
+def training_dtype(device: torch.device) -> torch.dtype:
+    """Of the arithmetic. Trained weights stay in float32, in which small updates are not lost."""
+    return torch.bfloat16 if has_fast_bfloat16(device) else torch.float32
+
+
 class Linear(nn.Linear):
     """Takes a stock layer's place. With gradients it is the stock layer."""
 

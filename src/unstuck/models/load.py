@@ -14,11 +14,14 @@ from transformers import PreTrainedTokenizerFast as Tokenizer
 from transformers.utils import logging as transformers_logging
 
 from unstuck.errors import InputError, first_line, unknown
+from unstuck.models.causal import CausalModel
 from unstuck.models.chat import Chat, read_tokenizer
-from unstuck.models.diffusion import FORMAT, DiffusionModel
-from unstuck.models.families import FAMILIES, SECTION, STOCK, Traits, identify
+from unstuck.models.diffusion import DiffusionModel
+from unstuck.models.families import CAUSAL, FAMILIES, LLAMA_LIKE, NO_MASK, SECTION, STOCK, Traits, identify
 from unstuck.models.linear import has_fast_bfloat16
-from unstuck.models.locate import locate, read_config
+from unstuck.models.locate import ADAPTER, locate, read_config
+from unstuck.models.lora import merge_adapter
+from unstuck.models.model import FORMAT
 from unstuck.models.network import Network
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
@@ -27,12 +30,12 @@ _SMALL_BYTES = 100_000_000  # below this, bfloat16 gains little, and float32 rep
 _UNUSED_HEADS = ("pooler.", "cls.seq_relationship.")
 
 
-def load_model(name: str | Path, *, dtype: str = "auto", device: str = "auto") -> DiffusionModel:
-    """Load a starter, a folder or a hub id. No code from the checkpoint ever runs."""
-    if dtype != "auto" and dtype not in DTYPES:
-        raise unknown("dtype", dtype, ["auto", *DTYPES])
-    where = choose_device(device)
-    folder = locate(name)
+def load_model(name: str | Path, *, dtype: str = "auto", device: str = "auto") -> DiffusionModel | CausalModel:
+    """Load a starter, a folder, a LoRA adapter's folder or a hub id. No code from the checkpoint ever runs."""
+    wanted, where = named_dtype(dtype), choose_device(device)
+    named = folder = locate(name)
+    if (named / ADAPTER).exists():
+        folder = locate(str(read_config(named, ADAPTER).get("base_model_name_or_path")))
     raw = read_config(folder)
     try:
         saved = raw.get(SECTION, {})
@@ -43,17 +46,30 @@ def load_model(name: str | Path, *, dtype: str = "auto", device: str = "auto") -
             family = FAMILIES.get(family_name, STOCK)
             size = sum(map(_checked_size, _weight_files(folder)))
             tokenizer = read_tokenizer(folder, family)
-            traits = _traits(family_name, raw, config, tokenizer)
-            module = _read_weights(folder, config, renames, DTYPES.get(dtype) or _choose_dtype(where, size))
+            if family_name == CAUSAL and not saved:
+                traits = _causal_traits(folder, config, tokenizer)
+            else:
+                traits = _traits(family_name, raw, config, tokenizer)
+            auto = AutoModelForCausalLM if traits.causal or config.model_type in LLAMA_LIKE else AutoModelForMaskedLM
+            module = _read_weights(folder, auto, config, renames, wanted or _choose_dtype(where, size))
+            if named != folder:
+                merge_adapter(module, named)
     except (torch.OutOfMemoryError, MemoryError):
         raise
     except Exception as error:  # transformers and tokenizers report a damaged file in many ways
-        raise InputError(f"cannot load the model in {folder}: {first_line(error)}") from error
+        raise InputError(f"cannot load the model in {named}: {first_line(error)}") from error
     network = Network(torch.nn.Module.to(module, where).eval(), traits)
     if not network.shares:
         logging.getLogger(__name__).warning("%s models run on the plain path, with no caches", config.model_type)
-    chat = None if tokenizer is None else Chat(tokenizer, family, [traits.mask_id, *traits.stop_ids])
-    return DiffusionModel(network, chat, saved.get("agent", {}), folder)
+    chat = None if tokenizer is None else Chat(tokenizer, family, {traits.mask_id, *traits.stop_ids} - {NO_MASK})
+    return (CausalModel if traits.causal else DiffusionModel)(network, chat, saved.get("agent", {}), named)
+
+
+def named_dtype(name: str) -> torch.dtype | None:
+    """None for "auto"."""
+    if name != "auto" and name not in DTYPES:
+        raise unknown("dtype", name, ["auto", *DTYPES])
+    return DTYPES.get(name)
 
 
 def choose_device(name: str) -> torch.device:
@@ -91,11 +107,10 @@ def _checked_size(path: Path) -> int:
 
 
 def _read_weights(
-    folder: Path, config: PretrainedConfig, renames: dict[str, str], dtype: torch.dtype
+    folder: Path, auto: Any, config: PretrainedConfig, renames: dict[str, str], dtype: torch.dtype
 ) -> PreTrainedModel:
-    auto = AutoModelForCausalLM if config.model_type in ("llama", "qwen2", "qwen3") else AutoModelForMaskedLM
     # The class itself, since an Auto class would read the folder's own `auto_map`.
-    stock: Any = auto._model_mapping[type(config)]
+    stock = auto._model_mapping[type(config)]
     module, report = stock.from_pretrained(
         folder,
         config=config,
@@ -117,6 +132,15 @@ def _read_weights(
         module.get_output_embeddings().weight = module.get_input_embeddings().weight
     assert isinstance(module, PreTrainedModel)
     return module
+
+
+def _causal_traits(folder: Path, config: PretrainedConfig, tokenizer: Tokenizer | None) -> Traits:
+    """Of `generation_config.json`, only the stop tokens count. A run's own settings say how to sample."""
+    name = "generation_config.json"
+    declared = [tokenizer.eos_token_id if tokenizer is not None else None, getattr(config, "eos_token_id", None)]
+    declared += [read_config(folder, name).get("eos_token_id")] if (folder / name).exists() else []
+    stops = [stop for ids in declared for stop in (ids if isinstance(ids, list) else [ids]) if stop is not None]
+    return Traits(CAUSAL, NO_MASK, tuple(dict.fromkeys(stops)), config.max_position_embeddings, shift=True)
 
 
 def _traits(name: str, raw: dict[str, Any], config: PretrainedConfig, tokenizer: Tokenizer | None) -> Traits:

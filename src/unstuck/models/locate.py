@@ -7,7 +7,8 @@ from typing import Any
 
 from unstuck.errors import InputError, first_line
 
-STARTERS = {"starter-diffusion": Path(__file__).parents[1] / "starters" / "diffusion"}
+STARTERS = {f"starter-{kind}": Path(__file__).parents[1] / "starters" / kind for kind in ("diffusion", "causal")}
+ADAPTER = "adapter_config.json"
 _FILES = ["*.json", "*.safetensors", "*.jinja", "merges.txt"]  # never code, never pickles
 
 
@@ -17,7 +18,7 @@ def locate(name: str | Path) -> Path:
         return STARTERS[str(name)]
     path = Path(name).expanduser()
     if path.is_dir():
-        return path / "final" if (path / "final" / "config.json").exists() else path
+        return path / "final" if (path / "final").is_dir() else path
     if path.exists():
         raise InputError(f"the model {name} is a file; name the folder that holds its config.json")
     if isinstance(name, Path) or name.count("/") != 1 or name.startswith((".", "/", "~")):
@@ -31,11 +32,11 @@ def locate(name: str | Path) -> Path:
         raise InputError(f"no folder {name!r}, and the hub did not give it: {first_line(error)}") from None
 
 
-def read_config(folder: Path) -> dict[str, Any]:
+def read_config(folder: Path, name: str = "config.json") -> dict[str, Any]:
     try:
-        return dict(json.loads((folder / "config.json").read_bytes()))
+        return dict(json.loads((folder / name).read_bytes()))
     except (OSError, ValueError, TypeError) as error:
-        raise InputError(f"cannot read the model's {folder / 'config.json'}: {first_line(error)}") from None
+        raise InputError(f"cannot read the model's {folder / name}: {first_line(error)}") from None
 
 
 def version(folder: Path) -> str:

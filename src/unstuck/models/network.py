@@ -8,15 +8,14 @@ from typing import Self
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import PretrainedConfig, PreTrainedModel
 
 from unstuck.errors import InputError
-from unstuck.models.attention import IMPLEMENTATION, Cache, Recorded, Source, View
-from unstuck.models.families import Traits
+from unstuck.models.attention import IMPLEMENTATION, Arrangement, Cache, Recorded, Source, View, attend_causally
+from unstuck.models.families import LLAMA_LIKE, Traits
 from unstuck.models.linear import speed_up
 
-# Architectures whose cached passes are tested against plain ones.
-SHARING_TYPES = ("llama", "qwen2", "qwen3", "modernbert")
+_CPU_MEMORY = 8 * 2**30  # what is planned for beside the weights, where memory is shared with other programs
 
 
 @dataclass(frozen=True)
@@ -47,7 +46,7 @@ class Network:
     def __init__(self, module: PreTrainedModel, traits: Traits) -> None:
         self.module, self.traits = module, traits
         config = module.config
-        self.shares = config.model_type in SHARING_TYPES
+        self.shares = _can_share(config)
         if self.shares:
             module.set_attn_implementation(IMPLEMENTATION)
         speed_up(module)
@@ -58,9 +57,16 @@ class Network:
         heads = config.num_attention_heads
         head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
         cached_width = 2 * config.num_hidden_layers * getattr(config, "num_key_value_heads", heads) * head_size
+        on_gpu = self.device.type == "cuda"
+        self.memory = torch.cuda.get_device_properties(self.device).total_memory // 2 if on_gpu else _CPU_MEMORY
         budget = 2**27 if self.device.type == "cpu" else 2**32
         self.pass_tokens = min(max(budget // (cached_width * module.dtype.itemsize), 1024), 8192)
         self._head_rows = max(budget // (8 * self.vocabulary), 16)
+
+        # With gradients: the tokens whose activations fit in memory together, and those of one pass.
+        inner = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
+        self.graph_tokens = max(self.memory // (config.num_hidden_layers * (40 * config.hidden_size + 10 * inner)), 512)
+        self.tree_tokens = min(max(self.graph_tokens // (2 if on_gpu else 11), 512), 16384 if on_gpu else 4096)
 
     def check(self, ids: Sequence[int], extra: int = 0) -> None:
         """Refuse what would otherwise fail deep inside torch, or go wrong unnoticed."""
@@ -73,7 +79,12 @@ class Network:
 
     def hidden(self, rows: Rows, sources: Sequence[Source] = ()) -> Tensor:
         """[N, n, width]: what `head` turns into logits."""
+        if self.traits.causal:  # padding follows the tokens, so none of them sees it
+            return self.run(rows.ids, rows.positions, lambda _, *parts: attend_causally(*parts))
         return self._run(rows, View(rows.positions, rows.valid, sources))
+
+    def run(self, ids: Tensor, positions: Tensor, arrangement: Arrangement) -> Tensor:
+        return self._run(Rows(ids, positions), arrangement)
 
     def hidden_and_cache(self, rows: Rows, sources: Sequence[Source] = ()) -> tuple[Tensor, Cache]:
         cache = _empty_cache(rows)
@@ -120,13 +131,22 @@ class Network:
         if batch:
             yield batch
 
-    def _run(self, rows: Rows, view: View) -> Tensor:
+    def _run(self, rows: Rows, view: View | Arrangement) -> Tensor:
         if self.shares:
             output = self.module.base_model(rows.ids, position_ids=rows.positions, use_cache=False, view=view)
         else:
             output = self.module(input_ids=rows.ids, attention_mask=rows.valid)
         hidden: Tensor = output[0]
         return hidden
+
+
+def _can_share(config: PretrainedConfig) -> bool:
+    """Whether cached passes are tested against plain ones for this architecture, with these options."""
+    if config.model_type not in LLAMA_LIKE:
+        return config.model_type == "modernbert"
+    # Under other position schemes a key depends on the length of its sequence.
+    positions = config.rope_parameters["rope_type"] in ("default", "linear", "llama3", "yarn")
+    return positions and config.hidden_act == "silu" and not getattr(config, "use_sliding_window", False)
 
 
 def _empty_cache(rows: Rows) -> Cache:

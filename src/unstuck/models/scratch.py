@@ -1,4 +1,4 @@
-"""A new, untrained diffusion model: a small Llama with a byte-level BPE tokenizer of its own."""
+"""A new, untrained model: a small Llama with a byte-level BPE tokenizer of its own."""
 
 from collections.abc import Iterable
 
@@ -6,9 +6,10 @@ import torch
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerFast
 
+from unstuck.models.causal import CausalModel
 from unstuck.models.chat import Chat
 from unstuck.models.diffusion import DiffusionModel
-from unstuck.models.families import STOCK, Traits
+from unstuck.models.families import NO_MASK, SCRATCH, STOCK, Traits
 from unstuck.models.network import Network
 
 HEAD_SIZE = 32
@@ -16,31 +17,39 @@ CONTEXT = 1024
 _VOCABULARY = 1024
 # A word is the same token wherever it stands, which makes copying it easy to learn.
 _WORDS = r" ?[\p{L}/]+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+"
+# A reflection's keys, with the punctuation around them, and the labels of steps become one token each.
+_JSON = r""""?[{,] ?"\w+": "?| ?#\d+"""
 
 
-def new_model(texts: Iterable[str], width: int, layers: int, seed: int, device: torch.device) -> DiffusionModel:
-    tokenizer = _train_tokenizer(texts)
+def new_model(
+    texts: Iterable[str], causal: bool, width: int, layers: int, seed: int, device: torch.device
+) -> DiffusionModel | CausalModel:
+    tokenizer = _train_tokenizer(texts, f"{_JSON}|{_WORDS}" if causal else _WORDS)
+    heads, context = width // HEAD_SIZE, CONTEXT * (2 if causal else 1)
     config = AutoConfig.for_model(
         "llama",
         vocab_size=len(tokenizer),
         hidden_size=width,
         intermediate_size=2 * width,
         num_hidden_layers=layers,
-        num_attention_heads=width // HEAD_SIZE,
-        max_position_embeddings=CONTEXT,
+        num_attention_heads=heads,
+        # Reading the cache is most of a small causal model's decoding.
+        num_key_value_heads=heads // 2 if causal and heads % 2 == 0 else heads,
+        max_position_embeddings=context,
         rope_theta=10_000.0,
         tie_word_embeddings=True,
         initializer_range=0.5 * width**-0.5,
         bos_token_id=None,
         eos_token_id=tokenizer.eos_token_id,
-        is_causal=False,
+        is_causal=causal,
     )
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         module = AutoModelForCausalLM.from_config(config)
     _prime(module)
-    traits = Traits("scratch", tokenizer.mask_token_id, (tokenizer.eos_token_id,), CONTEXT)
-    return DiffusionModel(Network(module.to(device).eval(), traits), Chat(tokenizer, STOCK, []))
+    traits = Traits(SCRATCH, NO_MASK if causal else tokenizer.mask_token_id, (tokenizer.eos_token_id,), context, causal)
+    kind = CausalModel if causal else DiffusionModel
+    return kind(Network(module.to(device).eval(), traits), Chat(tokenizer, STOCK, []))
 
 
 @torch.no_grad()
@@ -54,18 +63,19 @@ def _prime(module: PreTrainedModel) -> None:
         query, key, value, out = (weights[f"model.layers.{layer}.self_attn.{part}_proj.weight"] for part in "qkvo")
         query *= 1.7
         key *= 1.7
-        key[: len(key) // 2] = query[: len(key) // 2]
-        out.copy_(value.T)
+        group = len(query) // len(key)
+        key[: len(key) // 2] = query.view(-1, group, HEAD_SIZE, query.shape[1])[:, 0].flatten(0, 1)[: len(key) // 2]
+        out.copy_(value.view(-1, HEAD_SIZE, value.shape[1]).repeat_interleave(group, 0).flatten(0, 1).T / group)
         weights[f"model.layers.{layer}.mlp.down_proj.weight"].zero_()
     # Large embeddings keep a token's identity above what the layers add; the tied head's scale stays as it was.
     weights["model.embed_tokens.weight"] *= 8
     weights["model.norm.weight"] /= 8
 
 
-def _train_tokenizer(texts: Iterable[str]) -> PreTrainedTokenizerFast:
+def _train_tokenizer(texts: Iterable[str], words: str) -> PreTrainedTokenizerFast:
     tokenizer = Tokenizer(models.BPE())
     as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(_WORDS), "isolated"), as_bytes])
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(words), "isolated"), as_bytes])
     tokenizer.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
         vocab_size=_VOCABULARY,

@@ -6,6 +6,7 @@ short, so readers pass over it and the next writer removes it.
 
 import json
 import os
+import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from hashlib import sha256
@@ -113,11 +114,26 @@ def replacing(path: Path) -> Iterator[Path]:
     partial = path.with_name(path.name + _PARTIAL)
     try:
         yield partial
-        with partial.open("r+b") as file:
-            os.fsync(file.fileno())
+        _flush(partial)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def replacing_folder(path: Path) -> Iterator[Path]:
+    """The same for a folder that does not exist yet."""
+    partial = path.with_name(path.name + _PARTIAL)
+    shutil.rmtree(partial, ignore_errors=True)
+    yield partial
+    for file in partial.iterdir():
+        _flush(file)
+    partial.rename(path)
+
+
+def _flush(path: Path) -> None:
+    with path.open("r+b") as file:
+        os.fsync(file.fileno())
 
 
 def _line(record: Record) -> bytes:

@@ -15,7 +15,7 @@ from random import Random
 from typing import NamedTuple
 
 from unstuck.agent.decision import Decision
-from unstuck.agent.episodes import MAX_STEPS, play
+from unstuck.agent.episodes import MAX_STEPS, Episode, play
 from unstuck.agent.layouts import Reply
 from unstuck.agent.prompter import Prompter
 from unstuck.envs.base import Env, Situation, Task
@@ -54,7 +54,7 @@ class Demonstrations:
         situation, advice = moment
         action, of_goal = advice.action, rng.random() < self.goal_share
         if of_goal and rng.random() < self.decoys and (wrong := [a for a in situation.actions if a != action]):
-            situation, action = replace(situation, goal=rng.choice(self.tasks).goal), _slip(wrong, rng)
+            situation, action = replace(situation, goal=rng.choice(self.tasks).goal), slip(wrong, rng)
         context, span = prompter.prompt(situation, scoring=of_goal)
         tail = prompter.candidate(action).ids if of_goal else prompter.reply(advice)
         positions = range(*span) if of_goal else range(len(context), len(context) + len(tail))
@@ -67,18 +67,18 @@ class Demonstrations:
         def decide(situations: Sequence[Situation], _: Sequence[int]) -> list[Decision]:
             (situation,) = situations
             advice = Reply(*env.expert(situation))
-            played = _slip(situation.actions, rng) if situation.actions and rng.random() < self.slips else advice.action
+            played = slip(situation.actions, rng) if situation.actions and rng.random() < self.slips else advice.action
             shown = replace(situation, opening="") if rng.random() < _NO_OPENING else situation
             moments.append(Moment(shown, advice))
             return [Decision(played, advice.thought)]
 
-        (episode,) = play(env, decide, [(task, 0)], env.step_limit or MAX_STEPS, 1)
+        (episode,) = play(env, decide, [Episode(task, 0)], env.step_limit or MAX_STEPS, 1)
         if episode.error:
             raise RuntimeError(f"the environment failed on {task.id}: {episode.error}")
         return moments
 
 
-def _slip(actions: Sequence[str], rng: Random) -> str:
+def slip(actions: Sequence[str], rng: Random) -> str:
     """Half of the slips pick the verb first; otherwise nearly all would be moves, which most valid actions are."""
     if rng.random() < 0.5:
         verb = rng.choice(sorted({action.split()[0] for action in actions}))

@@ -14,11 +14,12 @@ from unstuck.runs.folder import replacing
 class Optimizer:
     """AdamW; with `muon`, Muon for the layers' matrices, which teaches a small new model in far fewer steps."""
 
-    def __init__(self, module: nn.Module, muon: bool) -> None:
-        self.weights = dict(module.named_parameters())
+    def __init__(self, module: nn.Module, *, muon: bool, beta2: float, weight_decay: float) -> None:
+        self.weights = {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
         matrices = {name for name, weight in self.weights.items() if muon and weight.ndim == 2 and ".layers." in name}
         rest = [(name, weight) for name, weight in self.weights.items() if name not in matrices]
-        self.parts: list[torch.optim.Optimizer] = [torch.optim.AdamW(rest, betas=(0.9, 0.99), weight_decay=0.0)]
+        adam = torch.optim.AdamW(rest, betas=(0.9, beta2), weight_decay=weight_decay, fused=True)
+        self.parts: list[torch.optim.Optimizer] = [adam]
         if matrices:
             chosen = [(name, self.weights[name]) for name in sorted(matrices)]
             self.parts.append(torch.optim.Muon(chosen, weight_decay=0.05, adjust_lr_fn="match_rms_adamw"))

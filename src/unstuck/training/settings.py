@@ -1,13 +1,18 @@
-"""What `unstuck sft` takes."""
+"""What `unstuck sft` and `unstuck train` take."""
 
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from unstuck.settings import Commas, Count, Name, World
+from unstuck.errors import InputError
+from unstuck.settings import Commas, Count, Machine, Name, World
+from unstuck.training.methods import Method, method_named
 
 Share = Annotated[float, Field(ge=0, le=1)]
+Positive = Annotated[float, Field(gt=0)]
+Weight = Annotated[float, Field(ge=0)]
 
 
 class SftSettings(World):
@@ -15,12 +20,12 @@ class SftSettings(World):
     """The checkpoint to start from. Without one, a new model and tokenizer are trained from scratch."""
     out: Path | None = None
     """The run folder. The model ends up in its final/."""
-    protocols: Annotated[tuple[str, ...], Commas, Field(min_length=1)] = ("agentboard", "native")
-    """The expert plays under each of these."""
+    protocols: Annotated[tuple[str, ...], Commas] = ()
+    """The expert plays under each of these: by default agentboard and native, or r3l for a causal model."""
     steps: Count = 2000
     batch: Count = 32
-    """Examples in a step."""
-    lr: Annotated[float, Field(gt=0)] | None = None
+    """Examples in a step: turns for a diffusion model, episodes for a causal one."""
+    lr: Positive | None = None
     """The peak learning rate: by default 4e-3 for a model trained here from scratch, and 2e-5 for any other."""
     goal_share: Share = 0.35
     """The share of examples that mask the goal. Reverse scoring is learnt from these."""
@@ -28,6 +33,8 @@ class SftSettings(World):
     """How often a random valid action is played in place of the expert's."""
     decoys: Share = 0.3
     """The share of goal examples that pair a wrong action with an unrelated goal. 0 gives the plain objective."""
+    kind: Literal["diffusion", "causal"] = "diffusion"
+    """Of a new model."""
     width: Annotated[int, Field(ge=32, multiple_of=32)] = 128
     """Of a new model."""
     layers: Count = 5
@@ -39,3 +46,96 @@ class SftSettings(World):
     seed: int = 0
     device: str = "auto"
     """cpu, cuda, cuda:N or mps. By default, the best one present."""
+
+
+class TrainSettings(Machine, World):
+    model: Name = "starter-causal"
+    """A hub id, a folder or starter-causal."""
+    out: Path | None = None
+    """The run folder. Repeating a command with the same one resumes it."""
+    method: str = "r3l"
+    """r3l, grpo, gspo, dapo, opmd, raft, reflect-grpo, critique-grpo or grpo-amplified."""
+    steps: Count = 100
+    tasks: Annotated[int, Field(ge=1, le=65536)] | None = None
+    """Tasks in a step: by default 16 for a model trained here from scratch, and 96 for any other."""
+    group: Annotated[int, Field(ge=1, le=1024)] = 8
+    """The budget of episodes for a task. R3L spends half of it on bases."""
+    lr: Positive | None = None
+    """By default 3e-4 for a model trained here from scratch and 1e-6 for any other; ten times that with LoRA."""
+    lora: Annotated[int, Field(ge=1, le=1024)] | None = None
+    """Train LoRA adapters of this rank, in place of the full weights."""
+    seed: int = 0
+    protocol: str = "r3l"
+    """r3l, agentboard or native."""
+    max_steps: Count | None = None
+    """An episode's step budget: by default the protocol's, or 30 where it has none."""
+
+    temperature: Positive = 1.0
+    """Of the rollouts. Evaluation uses 0.4."""
+    reply_tokens: Count | None = None
+    """The longest reply: by default the model's own, or 512."""
+    turns: Count | None = None
+    """The most recent turns that the prompt shows; by default all."""
+    context: Count | None = None
+    """The most tokens of prompt and reply together, if fewer than the model takes."""
+    sync: Count = 1
+    """The sampler takes the trainer's weights once in this many steps."""
+    cache_gb: Positive | None = None
+    """The bound on the sampler's cache: by default 2 GB, or an eighth of a GPU."""
+
+    reflect: bool = True
+    """R3L's reflection and retry. Without them a group is all bases."""
+    credit: bool = True
+    """R3L's pivotal credit: the turns before a pivot are not trained."""
+    positive: bool = True
+    """R3L's positive amplification."""
+    alpha: Positive = 3.0
+    """The amplification."""
+    top: Positive | None = None
+    """The advantage of a success under amplification; by default alpha. The authors' code has 1."""
+    reflection_tokens: Count | None = None
+    """The longest reflection: by default a fifth of the context, up to 4,096."""
+    fresh_reflection: bool = False
+    """Reflect in a conversation of its own, as in the paper, and not in the episode's cached context."""
+    check_reward: bool = False
+    """Retry exactly the failures, and reflect on no success. By default the reflection's verdict decides."""
+
+    normalize: bool | None = None
+    """Divide advantages by the group's standard deviation. By default as the method does."""
+    mean: Literal["token", "trajectory"] | None = None
+    """What the loss is a mean over. By default as the method does."""
+    ratio: bool = False
+    """Add a clipped importance ratio to a method that has none."""
+    kl: Weight | None = None
+    """The weight of a KL term to the starting model. By default the method's: 0 for r3l, 0.01 for grpo."""
+    tau: Weight | None = None
+    """OPMD's τ, which divides the loss by 1 + τ. By default 1 for opmd, and otherwise 0."""
+    free_tokens: Count = 112
+    """The length of a reply at which dapo's penalty starts."""
+
+    eval_split: str | None = None
+    """Held-out tasks to watch: by default test for household and valid_seen for alfworld."""
+    eval_tasks: Count = 200
+    eval_every: Count = 20
+    save_every: Count = 10
+    """Steps between checkpoints. The last three are kept."""
+
+    agent_names: ClassVar[tuple[str, ...]] = ("prompt", "reply_tokens", "turns", "context")
+
+    def agent_settings(self) -> dict[str, Any]:
+        return self.model_dump(include=set(self.agent_names), exclude_none=True)
+
+    def resolved_method(self) -> Method:
+        method = method_named(self.method)
+        if self.method != "r3l" and not (self.reflect and self.credit and self.positive):
+            raise InputError(f"reflect, credit and positive switch off parts of r3l, and the method is {self.method}")
+        changes = self.model_dump(include={"normalize", "mean", "kl", "tau"}, exclude_none=True)
+        changes |= {part: False for part in ("credit", "positive") if not getattr(self, part)}
+        changes |= {} if self.reflect else {"explorer": "bases"}
+        if self.ratio and method.loss == "imitation":
+            raise InputError("raft is supervised, and takes no ratio")
+        changes |= {"loss": "token-ratio"} if self.ratio and method.loss == "plain" else {}
+        method = replace(method, **changes)
+        if method.explorer == "reflect-retry" and self.group % 2:
+            raise InputError(f"r3l needs an even group, half of it for bases, not {self.group}")
+        return method

@@ -23,7 +23,13 @@ _OPENING = (
 
 
 @cache
-def briefing(kind: str, wording: Wording, agentboard: bool) -> Briefing:
+def briefing(kind: str, wording: Wording, protocol: str, step_limit: int | None) -> Briefing:
+    more = "\n- check valid actions: list what is possible now" if protocol == "agentboard" else ""
+    rules = _RULES.format(put=wording.put.format(o="OBJECT", r="RECEPTACLE"), more=more)
+    if protocol == "r3l":  # whose agents get no example
+        ends = "A command that is not valid ends the episode, and so does the same command three times in a row."
+        return Briefing(f"{rules}\n{ends} You have {step_limit} steps.")
+
     def go(thought: str, r: str, view: str) -> Turn:
         arrival = f"{wording.arrive.format(r=r)} " if wording.arrive == NEW_WORDING.arrive else ""
         return Turn(f"go to {r}", arrival + view, thought)
@@ -63,7 +69,4 @@ def briefing(kind: str, wording: Wording, agentboard: bool) -> Briefing:
         )
         turns += [take("That is the second one.", "cup 2", "countertop 1"), *deliver("cup 2", "a cup 1")]
 
-    more = "\n- check valid actions: list what is possible now" if agentboard else ""
-    return Briefing(
-        _RULES.format(put=wording.put.format(o="OBJECT", r="RECEPTACLE"), more=more), goal, _OPENING, tuple(turns)
-    )
+    return Briefing(rules, goal, _OPENING, tuple(turns))

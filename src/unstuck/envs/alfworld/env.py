@@ -1,7 +1,8 @@
 """Episodes on the interpreter, under a protocol.
 
 `native` is the stock engine's text, with no step limit. `agentboard` is the wrapper that the Reflect Reverse paper
-evaluates under: shorter observations, two forgiving rewrites, one more command, 30 steps.
+evaluates under: shorter observations, two forgiving rewrites, one more command, 30 steps. `r3l` has the stock
+text and 25 steps, and ends an episode at an invalid action or at the third of one action in a row.
 """
 
 import re
@@ -16,7 +17,7 @@ from unstuck.errors import InputError, unknown
 
 Subgoals = tuple[re.Pattern[str], ...]
 
-STEP_LIMITS = {"native": None, "agentboard": 30}
+STEP_LIMITS = {"native": None, "agentboard": 30, "r3l": 25}
 LIST_ACTIONS = "check valid actions"
 
 
@@ -31,6 +32,8 @@ class Episode(NamedTuple):
     """What AgentBoard answers to `look`: the last arrival or opening."""
     reached: frozenset[int] = frozenset()
     steps: int = 0
+    recent: tuple[str, ...] = ()
+    """The last two actions."""
 
 
 class Interpreter(Env):
@@ -53,16 +56,20 @@ class Interpreter(Env):
         return Step(text, progress=None if subgoals is None else 0.0)
 
     def step(self, action: str) -> Step:
-        game, subgoals, state, commands, view, reached, steps = self.snapshot()
+        game, subgoals, state, commands, view, reached, steps, recent = self.snapshot()
         agentboard = self.protocol == "agentboard"
         action = action.strip()
         if agentboard:
             action = re.sub(r"^(put \S+ \d+) (?:in|on) ", r"\1 in/on ", action.removesuffix("."))
 
+        reason = None
+        if self.protocol == "r3l":
+            reason = "repetition" if recent == (action, action) else None if action in commands else "invalid action"
+
         text = labelled = world.NOTHING_HAPPENS
         if agentboard and action == LIST_ACTIONS:
             text = labelled = f"Choose an action from these valid actions: {', '.join(self.actions())}"
-        elif command := commands.get(action):
+        elif not reason and (command := commands.get(action)):
             verb, o, r = command
             state, text = world.apply(game, state, command)
             commands = world.commands(game, state)
@@ -77,9 +84,10 @@ class Interpreter(Env):
         if subgoals is not None:
             reached |= {i for i, subgoal in enumerate(subgoals) if subgoal.search(labelled)}
             progress = 1.0 if success else len(reached) / (len(subgoals) + 1)
-        self._episode = Episode(game, subgoals, state, commands, view, reached, steps + 1)
+        self._episode = Episode(game, subgoals, state, commands, view, reached, steps + 1, (*recent[-1:], action))
         out_of_steps = self.step_limit is not None and steps + 1 >= self.step_limit
-        return Step(text, float(success), progress, success, success, out_of_steps and not success)
+        over = success or reason is not None
+        return Step(text, float(success), progress, success, over, out_of_steps and not over, reason)
 
     def actions(self) -> list[str]:
         return sorted(self.snapshot().commands) + [LIST_ACTIONS] * (self.protocol == "agentboard")
@@ -100,4 +108,4 @@ class Interpreter(Env):
 
     def briefing(self) -> Briefing:
         game = self.snapshot().game
-        return briefing(game.goal.kind, game.wording, self.protocol == "agentboard")
+        return briefing(game.goal.kind, game.wording, self.protocol, self.step_limit)

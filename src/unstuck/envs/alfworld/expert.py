@@ -26,7 +26,7 @@ class _Memory:
         self.seen: dict[str, list[str]] = {}
         self.held: str | None = None
         self.treated: set[tuple[str, str]] = set()
-        for action, observation, _ in history:
+        for action, observation, *_ in history:
             # AgentBoard's `look` repeats an old view.
             if action != "look" and (view := _VIEW.search(observation)):
                 self.seen[view[1] or view[2]] = _NAME.findall(view[3])

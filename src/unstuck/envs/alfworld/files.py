@@ -34,6 +34,9 @@ class AlfWorld(Interpreter):
         if len(self._splits) == 1:
             (self.default_split,) = self._splits
             self.training_split = self.default_split
+        elif "train" not in self._splits and "valid_train" in self._splits:
+            self.training_split = "valid_train"
+        self.validation_split = "valid_seen" if "valid_seen" in self._splits else None
         self._labels = None if labels is None else read_labels(Path(labels).expanduser())
         self._subgoals: dict[str, Subgoals] = {}
 

@@ -34,7 +34,7 @@ _KINDS = {
 
 
 class Household(Interpreter):
-    default_split = "test"
+    default_split = validation_split = "test"
 
     def tasks(self, split: str) -> Sequence[Task]:
         if split not in SPLITS:

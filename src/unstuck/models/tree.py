@@ -1,0 +1,180 @@
+"""The tree update: sequences that share prefixes, with each distinct prefix computed forward and backward once.
+
+Sorted, the sequences are a depth-first walk of their prefix tree: each adds one run of tokens to what it shares with
+the one before. The walk is cut into passes. A pass reads the keys of the path above it as detached leaves, which
+collect gradient, and goes backward as soon as the walk has left it for good. So memory holds one path, not the
+tree, and the gradient is the same wherever the cuts fall. Passes far down a path that is itself too long for memory
+keep only their keys, and go forward a second time.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from unstuck.models.attention import attend_causally
+from unstuck.models.network import Network
+from unstuck.models.prefixes import common_length
+
+Loss = Callable[[Tensor, Tensor], Tensor]
+"""The numbers of some trained tokens, counted through all branches, and their log-probabilities, to their loss."""
+
+
+class Branch(NamedTuple):
+    """A reply, which is trained, under the context in which it stands."""
+
+    context: Sequence[int]
+    reply: Sequence[int]
+    temperature: float = 1.0
+
+
+class _Run(NamedTuple):
+    depth: int  # the position of its first token
+    start: int  # in the walk
+    length: int
+
+
+@dataclass
+class _Pass:
+    runs: list[_Run]
+    above: list[tuple[Tensor, int]]
+    """The `leaf` of each pass on the path above, and how many of its tokens are on that path."""
+    outputs: list[Tensor] = field(default_factory=list)
+    gradient: Tensor | None = None
+    leaf: Tensor | None = None  # [layers, 2, kv heads, tokens, d]: the path at the pass's end, from `depth` on
+
+    @property
+    def depth(self) -> int:
+        return self.runs[0].depth
+
+    @property
+    def size(self) -> int:
+        return sum(run.length for run in self.runs)
+
+
+class Tree:
+    def __init__(self, network: Network, branches: Sequence[Branch], dtype: torch.dtype = torch.float32) -> None:
+        """`dtype` is that of the arithmetic; weights and gradients keep their own."""
+        self.network, self.dtype = network, dtype
+        # The last token predicts nothing.
+        keys = [np.array([*branch.context, *branch.reply[:-1]], dtype=np.int64).tobytes() for branch in branches]
+        predictors, walk = [np.arange(0)] * len(keys), []
+        self._runs: list[_Run] = []
+        self.tokens, path, previous = 0, np.arange(0), b""
+        for i in sorted(range(len(keys)), key=keys.__getitem__):
+            shared = common_length(previous, keys[i])
+            if not network.shares and shared < len(path):
+                shared = 0
+            walk.append(np.frombuffer(keys[i], np.int64)[shared:])
+            if shared and shared == len(path):
+                self._runs[-1] = self._runs[-1]._replace(length=self._runs[-1].length + len(walk[-1]))
+            else:
+                self._runs.append(_Run(shared, self.tokens, len(walk[-1])))
+            path = np.concatenate([path[:shared], np.arange(self.tokens, self.tokens + len(walk[-1]))])
+            predictors[i], previous = path[len(branches[i].context) - 1 :].copy(), keys[i]
+            self.tokens += len(walk[-1])
+
+        device = network.device
+        self._ids = torch.from_numpy(np.concatenate(walk)).to(device)
+        self._targets = torch.tensor([token for branch in branches for token in branch.reply], device=device)
+        self._temperatures = torch.tensor([b.temperature for b in branches for _ in b.reply], device=device)
+        self._order = np.concatenate(predictors).argsort(kind="stable")
+        self._predictors = np.concatenate(predictors)[self._order]
+
+    @torch.no_grad()
+    def log_probs(self) -> Tensor:
+        """Of every reply's tokens, in the order of the branches."""
+        return self.backward(None)
+
+    def backward(self, loss: Loss | None) -> Tensor:
+        """Add the gradient of the summed loss to the weights', and return the log-probabilities."""
+        log_probs = torch.zeros(len(self._targets), device=self.network.device)
+        stack: list[_Pass] = []
+        # One context for the whole walk, so that all passes share one cast of each weight.
+        with torch.autocast(self.network.device.type, self.dtype, enabled=self.dtype != torch.float32):
+            for runs in self._cut():
+                while stack and stack[-1].depth >= runs[0].depth:
+                    self._finish(stack.pop())
+                ends = [*(above.depth for above in stack), runs[0].depth][1:]
+                this = _Pass(
+                    runs, [(p.leaf, end - p.depth) for p, end in zip(stack, ends, strict=True) if p.leaf is not None]
+                )
+                held = sum(above.size for above in stack if above.outputs)
+                keep = loss is not None and (not stack or held + this.size <= self.network.graph_tokens)
+                with torch.set_grad_enabled(keep):
+                    outputs = self._forward(this)
+                this.gradient = self._head(this, outputs[0], loss, log_probs)
+                this.leaf = outputs[1].detach().float().requires_grad_(loss is not None)
+                this.outputs = outputs if keep else []
+                del outputs
+                stack.append(this)
+            while stack:
+                self._finish(stack.pop())
+        return log_probs
+
+    def _cut(self) -> Iterator[list[_Run]]:
+        most = self.network.tree_tokens
+        runs: list[_Run] = []
+        total = 0
+        for depth, start, length in self._runs:
+            parts = -(-length // most) if self.network.shares else 1
+            for part in range(parts):
+                first, end = length * part // parts, length * (part + 1) // parts
+                # A pass never climbs above its first token, so each one on the stack owns a stretch of the path.
+                if runs and (total + end - first > most or depth + first < runs[0].depth or not self.network.shares):
+                    yield runs
+                    runs, total = [], 0
+                runs.append(_Run(depth + first, start + first, end - first))
+                total += end - first
+        yield runs
+
+    def _forward(self, this: _Pass) -> list[Tensor]:
+        """The hidden states that predict trained tokens, and the keys and values that later passes may read."""
+        runs, device = this.runs, self.network.device
+        above = torch.cat([leaf[..., :count, :] for leaf, count in this.above], -2).unbind() if this.above else None
+        lengths, paths = [run.length for run in runs], []
+
+        def attend_runs(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+            fresh = torch.cat([key.to(value.dtype), value])  # [2, kv heads, n, d]
+            path, outputs = fresh[:, :, :0] if above is None else above[layer].to(value.dtype), []
+            for run, queries, own in zip(runs, query.split(lengths, 2), fresh.split(lengths, 2), strict=True):
+                path = torch.cat([path[:, :, : run.depth], own], 2) if run.depth else own
+                keys, values = path.split(1)
+                outputs.append(attend_causally(queries, keys, values, scale))
+            paths.append(path[:, :, this.depth :])
+            return torch.cat(outputs, 2)
+
+        ids = self._ids[runs[0].start : runs[0].start + this.size]
+        positions = torch.cat([torch.arange(run.depth, run.depth + run.length, device=device) for run in runs])
+        hidden = self.network.run(ids[None], positions[None], attend_runs)[0]
+        wanted = torch.from_numpy(self._predictors[self._trained(this)] - runs[0].start).to(device)
+        return [hidden.index_select(0, wanted), torch.stack(paths) if paths else torch.zeros(0)]
+
+    def _trained(self, this: _Pass) -> slice:
+        return slice(*self._predictors.searchsorted([this.runs[0].start, this.runs[0].start + this.size]))
+
+    def _head(self, this: _Pass, hidden: Tensor, loss: Loss | None, log_probs: Tensor) -> Tensor | None:
+        """The gradient at `hidden`. Each chunk of logits goes backward at once, and is gone before the next."""
+        numbers = torch.from_numpy(self._order[self._trained(this)]).to(hidden.device)
+        hidden = hidden.detach().requires_grad_(loss is not None)
+        for chunk, logits in self.network.logits_in_chunks(hidden):
+            own = numbers[chunk]
+            chosen = (logits / self._temperatures[own, None]).log_softmax(-1).gather(1, self._targets[own, None])[:, 0]
+            log_probs[own] = chosen.detach()
+            if loss is not None:
+                self._back([(loss(own, chosen), None)])
+        return hidden.grad
+
+    def _finish(self, this: _Pass) -> None:
+        gradients = [this.gradient, None if this.leaf is None else this.leaf.grad]
+        if any(gradient is not None for gradient in gradients):
+            outputs = this.outputs or self._forward(this)
+            self._back([(out, grad) for out, grad in zip(outputs, gradients, strict=True) if grad is not None])
+        this.outputs = []
+
+    def _back(self, pairs: Sequence[tuple[Tensor, Tensor | None]]) -> None:
+        with torch.autocast(self.network.device.type, enabled=False):
+            torch.autograd.backward([out for out, _ in pairs], [grad for _, grad in pairs])

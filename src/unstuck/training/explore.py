@@ -1,0 +1,85 @@
+"""Builds each task's group: base episodes, then the method's reviews and retries. All groups advance together."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from unstuck.agent.episodes import Episode, Policy, play
+from unstuck.agent.reflection import Review, Reviewer
+from unstuck.envs.base import Env, Guidance, Task
+from unstuck.seeds import derive_seed
+from unstuck.training.methods import Method
+
+
+@dataclass
+class Attempt:
+    """A base episode, and what came of it."""
+
+    base: Episode
+    review: Review | None = None
+    retry: Episode | None = None
+
+    @property
+    def episodes(self) -> list[Episode]:
+        return [self.base] if self.retry is None else [self.base, self.retry]
+
+    @property
+    def pivot(self) -> int | None:
+        """Of a retry that was played to its end."""
+        retry = self.retry
+        return retry.guidance.turn if retry and retry.guidance and retry.error is None else None
+
+    @property
+    def improved(self) -> bool:
+        return self.retry is not None and self.retry.error is None and self.retry.reward > self.base.reward
+
+
+Group = list[Attempt]
+
+
+@dataclass(frozen=True)
+class Explorer:
+    env: Env
+    policy: Policy
+    reviewer: Reviewer | None
+    method: Method
+    group: int
+    max_steps: int
+    check_reward: bool
+    width: int
+
+    def explore(self, tasks: Sequence[Task], seed: int) -> list[Group]:
+        kind = self.method.explorer
+        count = self.group // 2 if kind == "reflect-retry" else self.group
+        groups = [
+            [Attempt(Episode(task, derive_seed(seed, slot, i))) for i in range(count)]
+            for slot, task in enumerate(tasks)
+        ]
+        self._play([attempt.base for group in groups for attempt in group])
+        if self.reviewer is None:
+            return groups
+
+        every_base = kind == "reflect-retry" and not self.check_reward
+        chosen = [
+            attempt
+            for group in groups
+            for attempt in group[count // 2 if kind == "reflect-restart" else 0 :]
+            if attempt.base.error is None and attempt.base.decisions and (every_base or attempt.base.reward < 1)
+        ]
+        bases = [attempt.base for attempt in chosen]
+        reviews = (
+            self.reviewer.criticise(bases) if kind == "critique" else self.reviewer.reflect(bases, self.check_reward)
+        )
+        for attempt, review in zip(chosen, reviews, strict=True):
+            attempt.review, reflection = review, review.reflection
+            if kind == "critique" and review.reply:
+                attempt.retry = attempt.base.retry(Guidance(0, review.text, review.text))
+            elif reflection is not None and reflection.asks_for_retry:
+                pivot = reflection.retry_from_step if kind == "reflect-retry" else 0
+                assert pivot is not None
+                attempt.retry = attempt.base.retry(reflection.guidance(pivot))
+        self._play([attempt.retry for attempt in chosen if attempt.retry])
+        return groups
+
+    def _play(self, episodes: Sequence[Episode]) -> None:
+        for _ in play(self.env, self.policy, episodes, self.max_steps, self.width):
+            pass

@@ -1,0 +1,131 @@
+"""One step of reinforcement learning: explore, assign credit, update."""
+
+from collections.abc import Sequence
+from copy import deepcopy
+from itertools import groupby
+from pathlib import Path
+from typing import Self
+
+import torch
+
+from unstuck.agent.agent import Agent
+from unstuck.agent.conversation import Conversation
+from unstuck.agent.episodes import MAX_STEPS
+from unstuck.agent.reflection import Reviewer
+from unstuck.envs.base import Env, Task
+from unstuck.errors import InputError
+from unstuck.models.causal import CausalModel
+from unstuck.models.engine import Engine, Forced
+from unstuck.models.families import SCRATCH
+from unstuck.models.linear import training_dtype
+from unstuck.models.load import choose_device, load_model, named_dtype
+from unstuck.models.locate import ADAPTER
+from unstuck.models.lora import add_adapter, save_adapter
+from unstuck.models.tree import Tree
+from unstuck.runs.folder import Record
+from unstuck.seeds import derive_seed
+from unstuck.training.credit import Credit
+from unstuck.training.explore import Explorer, Group
+from unstuck.training.losses import Objective, Trajectory
+from unstuck.training.optimizer import Optimizer
+from unstuck.training.settings import TrainSettings
+
+_WIDTH = 1024  # episodes in play at once
+
+
+class Trainer:
+    def __init__(self, model: CausalModel, env: Env, s: TrainSettings, dtype: torch.dtype) -> None:
+        """`dtype` is that of the arithmetic, in sampling and in training."""
+        self.model, self.s, self.dtype, self.method = model, s, dtype, s.resolved_method()
+        network, small = model.network, model.network.traits.family == SCRATCH
+        self.agent = Agent(model, "sample", **s.agent_settings(), temperature=s.temperature)
+        conversation = self.agent.prompter
+        assert isinstance(conversation, Conversation)
+        reviewer = None
+        if self.method.explorer != "bases":
+            limit = s.reflection_tokens or min(4096, conversation.context // 5)
+            temperature = 0.7 if self.method.explorer == "critique" else s.temperature
+            reviewer = Reviewer(model, conversation, limit, temperature, s.fresh_reflection)
+        max_steps = s.max_steps or env.step_limit or MAX_STEPS
+        policy = self.agent.decide_all
+        self.explorer = Explorer(env, policy, reviewer, self.method, s.group, max_steps, s.check_reward, _WIDTH)
+        self.credit = Credit(conversation, self.method, s.alpha, s.top, s.free_tokens)
+
+        self.reference = deepcopy(network) if self.method.kl else None
+        self.adapter = add_adapter(network.module, s.lora, s.seed) if s.lora else None
+        self.optimizer = Optimizer(network.module, muon=False, beta2=0.999, weight_decay=0.01)
+        self.lr = s.lr or (3e-4 if small else 1e-6) * (10 if s.lora else 1)
+        self.tasks = s.tasks or (16 if small else 96)
+
+    @classmethod
+    def load(cls, folder: Path, env: Env, s: TrainSettings) -> Self:
+        dtype = named_dtype(s.dtype) or training_dtype(choose_device(s.device))
+        if s.lora and (folder / ADAPTER).exists():
+            raise InputError("the model is itself an adapter; start from its base, or train full weights")
+        # Trained weights are float32, in which small updates are not lost. Under LoRA those are only the adapters.
+        model = load_model(folder, dtype=s.dtype if s.lora else "float32", device=s.device)
+        if not isinstance(model, CausalModel):
+            raise InputError(f"train needs a causal model, and {s.model} is a diffusion model; sft teaches those")
+        return cls(model, env, s, model.network.module.dtype if s.lora else dtype)
+
+    def save(self, folder: Path, base: str) -> None:
+        """`base` names the starting model, to which an adapter refers."""
+        if self.adapter is None:
+            self.model.save(folder)
+        else:
+            save_adapter(self.adapter, base, folder)
+
+    def new_engine(self) -> Engine:
+        """A sampler with the current weights and an empty cache."""
+        return Engine(self.model.network, self.dtype, self.s.cache_gb)
+
+    def explore(self, step: int, tasks: Sequence[Task]) -> list[Group]:
+        if step % self.s.sync == 0:
+            self.model.engine = self.new_engine()
+        return self.explorer.explore(tasks, derive_seed(self.s.seed, "explore", step))
+
+    def update(self, step: int, groups: Sequence[Group]) -> Record:
+        network = self.model.network
+        batch = [trajectory for group in groups for trajectory in self.credit.trajectories(group)]
+        objective = Objective(batch, self.method, network.device)
+        lags = step % self.s.sync > 0 and self.method.loss.endswith("ratio")
+        if lags:
+            self._score_distilled(objective.trained)
+        self.model.engine.forget()
+        if (step + 1) % self.s.sync == 0:
+            del self.model.engine  # its memory goes to the update
+        if not objective.branches:
+            return {"loss": 0.0, "grad_norm": 0.0, "sampler_gap": None, "tokens_trained": 0, "tokens_updated": 0}
+
+        tree = Tree(network, objective.branches, self.dtype)
+        if self.reference is not None:
+            objective.reference = Tree(self.reference, objective.branches, self.dtype).log_probs()
+        if lags:
+            objective.compare(tree.log_probs())
+        log_probs = tree.backward(objective)
+        loss = objective(torch.arange(len(log_probs), device=network.device), log_probs)
+        if not loss.isfinite():
+            raise FloatingPointError(f"the loss is not finite at step {step + 1}; try a lower lr")
+        norm = self.optimizer.step(self.lr * min((step + 1) / (self.method.warmup or 1), 1.0))
+        gap = (log_probs - objective.sampled()).abs().nanmean()
+        return {
+            "loss": float(loss),
+            "grad_norm": norm,
+            "sampler_gap": float(gap) if gap.isfinite() else None,
+            "tokens_trained": len(log_probs),
+            "tokens_updated": tree.tokens,
+        }
+
+    def _score_distilled(self, batch: Sequence[Trajectory]) -> None:
+        """A retry was sampled with its guidance. Its ratio needs the sampler's log-probabilities without."""
+        distilled = [one for one in batch if one.sampled is None and one.role == "policy"]
+        turns = sorted((turn for one in distilled for turn in one.turns), key=lambda turn: len(turn.reply))
+        found: dict[int, list[float]] = {}
+        for length, same in groupby(turns, lambda turn: len(turn.reply)):
+            own = list(same)
+            guides = [Forced(turn.reply, self.model.network.vocabulary) for turn in own]
+            contexts = [turn.context for turn in own]
+            samples = self.model.engine.sample(contexts, [[0]] * len(own), length, self.s.temperature, guides)
+            found |= {id(turn): sample.log_probs[0] for turn, sample in zip(own, samples, strict=True)}
+        for one in distilled:
+            one.sampled = [p for turn in one.turns for p in found[id(turn)]]
