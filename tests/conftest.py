@@ -53,6 +53,13 @@ def starter():
 
 
 @pytest.fixture(scope="session")
+def causal_starter():
+    import unstuck
+
+    return unstuck.load_model("starter-causal", device="cpu")
+
+
+@pytest.fixture(scope="session")
 def from_hub():
     """Loads a real model, or skips where the hub cannot be reached."""
     import unstuck

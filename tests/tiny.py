@@ -101,6 +101,50 @@ def write_checkpoint(folder, family, shards=1, context=4096):
     return stock.eval()
 
 
+CAUSAL = ("llama", "qwen2", "qwen3", "smollm3", "gpt2")
+_PAST = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ CONTENT }}<|im_end|>\n{% endfor %}<|im_start|>assistant{{ '\n' }}"
+_DROPPING = _PAST.replace("CONTENT", "m.content.split('</think>')[-1].lstrip() if m.role == 'assistant' else m.content")
+TEMPLATES = {
+    "keeps thoughts": _PAST.replace("CONTENT", "m.content"),
+    "drops thoughts": _DROPPING,
+    "opens a thought": _DROPPING + "<think>{{ '\n' }}",
+}
+
+
+def write_causal(folder, kind="llama", context=4096, template="keeps thoughts", dtype=torch.float32, **shape):
+    """A stock causal checkpoint whose replies end at token 2 or 1. Returns the stock model."""
+    shape = {"vocab_size": VOCABULARY, "hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4} | shape
+    shape |= {"max_position_embeddings": context, "bos_token_id": 0, "eos_token_id": 2, "pad_token_id": None}
+    if kind != "gpt2":
+        shape |= {"intermediate_size": 48, "num_key_value_heads": 2, "tie_word_embeddings": kind == "qwen3"}
+    shape |= {"qwen3": {"head_dim": 16}, "smollm3": {"no_rope_layers": [1, 0, 1]}}.get(kind, {})
+    torch.manual_seed(0)
+    stock = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **shape)).eval()
+    for weight in stock.parameters():
+        weight.data += torch.randn_like(weight) * (0.2 if weight.ndim == 2 else 0.1)
+        weight.data = weight.data.to(dtype)
+    stock.generation_config.update(eos_token_id=[2, 1], do_sample=True, top_k=1)
+    stock.save_pretrained(folder)
+
+    special = _SPECIAL["a2d-qwen3"].split()[:3]
+    tokens = [*special, *sorted(pre_tokenizers.ByteLevel.alphabet()), "he", "hel", "lo", "hello"]
+    merges = [("h", "e"), ("he", "l"), ("l", "o"), ("hel", "lo")]
+    backend = Tokenizer(models.BPE({token: i for i, token in enumerate(tokens)}, merges))
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    backend.add_special_tokens(special)
+    roles = dict.fromkeys(["eos_token", "pad_token"], special[2])
+    PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=TEMPLATES[template], **roles).save_pretrained(
+        folder
+    )
+    return stock
+
+
+def stock_log_probs(stock, context, reply, temperature=1.0):
+    """One sequence, through transformers' own attention."""
+    logits = stock(torch.tensor([[*context, *reply]])).logits[0, len(context) - 1 : -1].float()
+    return (logits / temperature).log_softmax(-1)[range(len(reply)), list(reply)]
+
+
 def _write_tokenizer(folder, family):
     special = _SPECIAL[family].split()
     vocabulary = {token: i for i, token in enumerate(special + sorted(pre_tokenizers.ByteLevel.alphabet()))}

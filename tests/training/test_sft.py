@@ -6,10 +6,13 @@ from random import Random
 import pytest
 import torch
 
-from tests.tiny import write_checkpoint
+from tests.tiny import write_causal, write_checkpoint
 from unstuck import Agent, InputError, load_model, make_env, sft
+from unstuck.agent.reflection import read_reflection
 from unstuck.runs.folder import read_log
+from unstuck.training.courses import masked_backward
 from unstuck.training.demonstrations import Demonstrations, Example
+from unstuck.training.lessons import Lessons
 
 module = import_module("unstuck.training.sft")
 SMALL = {"width": 32, "layers": 2, "batch": 4, "device": "cpu"}
@@ -19,25 +22,28 @@ def losses(folder):
     return [line["loss"] for line in read_log(Path(folder) / "metrics.jsonl")]
 
 
-def test_a_new_model_learns_and_names_its_own_prompt():
-    final = sft(**SMALL | {"batch": 8}, steps=150, out="run")
+@pytest.mark.parametrize(("kind", "batch"), [("diffusion", 8), ("causal", 2)])
+def test_a_new_model_learns_and_names_its_own_prompt(kind, batch):
+    final = sft(**SMALL | {"batch": batch}, kind=kind, steps=150, out="run")
+    assert load_model(final).network.traits.causal == (kind == "causal")
     assert sum(losses("run")[-20:]) < 0.6 * sum(losses("run")[:20])
     assert sorted(path.name for path in Path("run").glob("[!.]*")) == ["config.json", "final", "metrics.jsonl"]
     assert Agent(final).settings.prompt == Agent("run").settings.prompt == "compact"
 
 
-def test_an_interrupted_run_ends_with_the_same_weights(monkeypatch):
+@pytest.mark.parametrize("kind", ["diffusion", "causal"])
+def test_an_interrupted_run_ends_with_the_same_weights(monkeypatch, kind):
     monkeypatch.setattr(module, "ROUND", 4)
 
     def interrupt(step, *_):
         if step == 7:
             raise KeyboardInterrupt
 
-    whole = sft(**SMALL, steps=10, out="whole")
+    whole = sft(**SMALL, kind=kind, steps=10, out="whole")
     with pytest.raises(KeyboardInterrupt):
-        sft(**SMALL, steps=10, out="broken", progress=interrupt)
+        sft(**SMALL, kind=kind, steps=10, out="broken", progress=interrupt)
     resumed = []
-    final = sft(**SMALL, steps=10, out="broken", progress=lambda step, *_: resumed.append(step))
+    final = sft(**SMALL, kind=kind, steps=10, out="broken", progress=lambda step, *_: resumed.append(step))
     assert resumed == [5, 6, 7, 8, 9, 10]
     assert (final / "model.safetensors").read_bytes() == (whole / "model.safetensors").read_bytes()
     assert losses("broken") == losses("whole")
@@ -53,9 +59,29 @@ def test_a_checkpoint_is_taught_and_stays_its_family(family):
     assert losses("run")[-1] < losses("run")[0]
 
 
+def test_a_causal_checkpoint_is_taught_in_its_chat_template():
+    write_causal("start", "qwen3", context=32768)
+    after = load_model(sft(model="start", steps=3, batch=1, slips=0, lr=1e-2, out="run"))
+    assert (after.network.traits, Agent(after).settings.prompt) == (load_model("start").network.traits, "react")
+    assert losses("run")[-1] < losses("run")[0]
+
+
+def test_a_labelled_reflection_points_at_a_departure_and_names_the_experts_action():
+    env = make_env(protocol="r3l")
+    lessons = [one for one in islice(Lessons([env], env.tasks("train"), 0.2).draw(0), 200) if one.reflection]
+    assert {one.base.reason or one.base.end for one in lessons} >= {"success", "invalid action", "out of steps"}
+    for one in lessons:
+        assert read_reflection(one.reflection.write(), len(one.base.decisions)) == one.reflection
+        assert one.reflection.asks_for_retry == (one.base.end != "success") == bool(one.guided)
+        if one.base.reason:
+            pivot = one.reflection.retry_from_step
+            right = env.expert(one.base.situations[pivot])[1]
+            assert one.base.decisions[pivot].action != right
+            assert one.reflection.improvement_suggestion.endswith(right)
+
+
 @pytest.mark.parametrize("family", ["llada", "Dream"])
-def test_the_loss_is_minus_phi_however_the_batch_is_split(family, monkeypatch):
-    monkeypatch.setattr(module, "has_fast_bfloat16", lambda _: False)
+def test_the_loss_is_minus_phi_however_the_batch_is_split(family):
     write_checkpoint("start", family)
     model = load_model("start")
     batch = [
@@ -68,7 +94,7 @@ def test_the_loss_is_minus_phi_however_the_batch_is_split(family, monkeypatch):
     gradients = []
     for model.network.pass_tokens in (1000, 10):
         model.network.module.zero_grad()
-        assert module._backward(model.network, batch)["loss"] == pytest.approx(-sum(phis) / 3, abs=1e-4)
+        assert masked_backward(model.network, batch, torch.float32)["loss"] == pytest.approx(-sum(phis) / 3, abs=1e-4)
         gradients.append([weight.grad.clone() for weight in model.network.module.parameters()])
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
 

@@ -1,6 +1,7 @@
 """A new, untrained model: a small Llama with a byte-level BPE tokenizer of its own."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
@@ -36,7 +37,8 @@ def new_model(
         # Reading the cache is most of a small causal model's decoding.
         num_key_value_heads=heads // 2 if causal and heads % 2 == 0 else heads,
         max_position_embeddings=context,
-        rope_theta=10_000.0,
+        rope_theta=100_000.0 if causal else 10_000.0,
+        attention_bias=causal,
         tie_word_embeddings=True,
         initializer_range=0.5 * width**-0.5,
         bos_token_id=None,
@@ -46,7 +48,9 @@ def new_model(
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         module = AutoModelForCausalLM.from_config(config)
-    _prime(module)
+        _prime(module)
+        if causal and layers > 1:
+            _prime_induction(module)
     traits = Traits(SCRATCH, NO_MASK if causal else tokenizer.mask_token_id, (tokenizer.eos_token_id,), context, causal)
     kind = CausalModel if causal else DiffusionModel
     return kind(Network(module.to(device).eval(), traits), Chat(tokenizer, STOCK, []))
@@ -70,6 +74,33 @@ def _prime(module: PreTrainedModel) -> None:
     # Large embeddings keep a token's identity above what the layers add; the tied head's scale stays as it was.
     weights["model.embed_tokens.weight"] *= 8
     weights["model.norm.weight"] /= 8
+
+
+@torch.no_grad()
+def _prime_induction(module: Any) -> None:
+    """Start with a way to find what followed a token earlier, such as the number after "mug".
+
+    The first layer's last heads look one and two tokens back, by position alone. In the second layer, a head matches
+    the current token against what the first of them wrote.
+    """
+    first, second = (layer.self_attn for layer in module.model.layers[:2])
+    group, half, last = first.num_key_value_groups, HEAD_SIZE // 2, slice(-HEAD_SIZE, None)
+    frequencies = module.model.rotary_emb.inv_freq
+    fast = frequencies > 0.05  # the pairs of dimensions that tell near positions apart; the others can hold content
+    first.k_proj.weight[last] *= 0.1
+    first.k_proj.bias[last][:half] = 6.0 * fast
+    heads = torch.arange(first.q_proj.out_features).view(-1, HEAD_SIZE)[-group:]
+    for back, head in enumerate(heads, 1):
+        first.q_proj.weight[head] *= 0.1
+        first.q_proj.bias[head] = (
+            6.0 * torch.cat([(back * frequencies).cos(), -(back * frequencies).sin()]) * fast.repeat(2)
+        )
+        first.o_proj.weight[:, head] = (
+            1.6 * module.config.initializer_range * torch.randn(module.config.hidden_size, HEAD_SIZE)
+        )
+    content = 2.0 * (~fast).repeat(2)[:, None]
+    second.q_proj.weight[heads[0]] = content * first.v_proj.weight[last]
+    second.k_proj.weight[last] = content * first.o_proj.weight[:, heads[0]].T
 
 
 def _train_tokenizer(texts: Iterable[str], words: str) -> PreTrainedTokenizerFast:
