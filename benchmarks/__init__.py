@@ -2,14 +2,16 @@
 
 import platform
 import re
+import resource
+import sys
 from pathlib import Path
 from statistics import median
 from time import perf_counter
 
+import torch
+
 
 def hardware():
-    import torch
-
     info = Path("/proc/cpuinfo")
     name = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
     gpu = f", {torch.cuda.get_device_name()}" if torch.cuda.is_available() else ""
@@ -26,3 +28,9 @@ def seconds(call, repeats=1):
         call()
         times.append(perf_counter() - started)
     return median(times)
+
+
+def peak_bytes():
+    if torch.cuda.is_available():
+        return torch.cuda.max_memory_allocated()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

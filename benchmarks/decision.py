@@ -10,15 +10,13 @@ are all alike, so 2 of its 20 scoring batches and 2 of its 20 samples are timed 
 
 import argparse
 import multiprocessing
-import resource
-import sys
 from random import Random
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import unstuck
-from benchmarks import hardware, seconds
+from benchmarks import hardware, peak_bytes, seconds
 from unstuck.models.families import Traits
 from unstuck.models.network import Network, Rows
 from unstuck.models.sampler import Sampling, sample
@@ -79,12 +77,6 @@ def baseline(network, context, whole):
 
     repeats = 20 if whole else 2
     return seconds(batch_of_16, repeats) * CANDIDATES * 4, seconds(one_sample, repeats) * PROPOSALS
-
-
-def peak_bytes():
-    if torch.cuda.is_available():
-        return torch.cuda.max_memory_allocated()
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 @torch.inference_mode()

@@ -102,7 +102,10 @@ def write_checkpoint(folder, family, shards=1, context=4096):
 
 
 CAUSAL = ("llama", "qwen2", "qwen3", "smollm3", "gpt2")
-_PAST = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ CONTENT }}<|im_end|>\n{% endfor %}<|im_start|>assistant{{ '\n' }}"
+_PAST = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ CONTENT }}<|im_end|>\n{% endfor %}"
+    "<|im_start|>assistant{{ '\n' }}"
+)
 _DROPPING = _PAST.replace("CONTENT", "m.content.split('</think>')[-1].lstrip() if m.role == 'assistant' else m.content")
 TEMPLATES = {
     "keeps thoughts": _PAST.replace("CONTENT", "m.content"),

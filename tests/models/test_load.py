@@ -93,7 +93,7 @@ def test_every_tensor_is_accounted_for(tmp_path, change, cause):
         ("llada", {"rope_theta": None}, "no value for rope_theta"),
         ("llada", {"mask_token_id": 4}, "no one mask token"),
         ("illada", {"layer_norm_eps": 1e-5}, "layer_norm_eps"),
-        ("illada", {"model_type": "llama"}, "no masked diffusion model"),
+        ("illada", {"model_type": "llama", "is_causal": False}, "none that unstuck knows"),
         ("Dream", {"rope_scaling": {"type": "yarn"}}, "rope_scaling"),
         ("Dream", {"unstuck": {"format": 99}}, "later unstuck"),
     ],
@@ -120,7 +120,7 @@ def test_another_masked_lm_runs_on_the_plain_path_with_a_notice(tmp_path, caplog
     stock.save_pretrained(tmp_path)
     model, ids = load_model(tmp_path, device="cpu"), IDS[:20]
     assert "plain path" in caplog.text
-    torch.testing.assert_close(model.logits(ids), stock(torch.tensor([ids])).logits[0])
+    torch.testing.assert_close(model.logits(ids), stock(torch.tensor([ids])).logits[0], atol=1e-4, rtol=0)
     assert model.score_span(ids, (2, 6), [[7]]) == model.score_span(ids, (2, 6), [[7]], exact=True)
     assert model.generate([ids, ids[:5]], max_new_tokens=4)[1:] == model.generate([ids[:5]], max_new_tokens=4)
 

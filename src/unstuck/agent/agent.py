@@ -206,7 +206,8 @@ class Agent:
         if not draft.replies:
             fault = "out of context"
         elif reply is None:
-            fault = "bad format" if draft.sampled[chosen][-1] in self.model.network.traits.stop_ids else "cut off"
+            stopped = set(draft.sampled[chosen][-1:]) <= set(self.model.network.traits.stop_ids)
+            fault = "bad format" if stopped else "cut off"
         as_sampled = draft.log_probs and (reply is None or reply.action == action)
         return Decision(
             action=action,

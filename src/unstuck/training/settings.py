@@ -27,6 +27,8 @@ class SftSettings(World):
     """Examples in a step: turns for a diffusion model, episodes for a causal one."""
     lr: Positive | None = None
     """The peak learning rate: by default 4e-3 for a model trained here from scratch, and 2e-5 for any other."""
+    decay: Share = 0.7
+    """The last share of the steps, over which the learning rate falls to 0."""
     goal_share: Share = 0.35
     """The share of examples that mask the goal. Reverse scoring is learnt from these."""
     slips: Share = 0.15

@@ -60,7 +60,7 @@ def _train(course: Course[Any], s: SftSettings, out: Path, progress: Callable[[i
             started = perf_counter()
             measured = course.backward(batch)
             warmup = min(100, s.steps // 10 + 1)
-            lr = peak * min((step + 1) / warmup, 1.0, (s.steps - step) / (0.7 * s.steps))
+            lr = peak * min((step + 1) / warmup, 1.0, (s.steps - step) / max(s.decay * s.steps, 1))
             norm = optimizer.step(lr)
             step += 1
             append(
