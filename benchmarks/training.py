@@ -13,7 +13,6 @@ import argparse
 import multiprocessing
 import os
 import tempfile
-from copy import deepcopy
 from itertools import count
 from random import Random
 from time import perf_counter
@@ -40,7 +39,7 @@ def tokens(key, length):
 def trl_step(args):
     os.environ["TRL_EXPERIMENTAL_SILENCE"] = "1"
     from datasets import Dataset
-    from transformers import PrinterCallback, TrainerCallback
+    from transformers import AutoModelForCausalLM, PrinterCallback, TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
 
     marks = []
@@ -48,7 +47,8 @@ def trl_step(args):
     @torch.no_grad()
     def rollout(prompts, trainer):
         marks.append(perf_counter())
-        model = deepcopy(trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False)).bfloat16().eval()
+        model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.bfloat16).to(trainer.model.device)
+        model.load_state_dict(trainer.model.state_dict())
         device, opening = model.device, tokens("opening", OPENING)
         scripts, live = [script(args, i) for i in range(len(prompts))], list(range(len(prompts)))
         out = model(torch.tensor([opening], device=device), use_cache=True, logits_to_keep=1)

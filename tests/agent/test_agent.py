@@ -97,14 +97,14 @@ def test_a_batch_of_decisions_equals_one_at_a_time(starter, situations, select):
 
 def test_the_starter_plays_in_a_users_own_loop(starter):
     env, agent, wins = make_env("household", protocol="native"), Agent(starter), 0
-    for task in env.tasks("train")[-10:]:
+    for task in env.tasks("train")[-20:]:
         step, history = env.reset(task), []
         while not step.terminated and len(history) < 30:
             action = agent.decide(goal=task.goal, history=history, actions=env.actions()).action
             step = env.step(action)
             history.append((action, step.observation))
         wins += step.success
-    assert wins >= 7
+    assert wins >= 12
 
 
 @pytest.mark.parametrize("family", FAMILIES)

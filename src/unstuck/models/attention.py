@@ -7,13 +7,14 @@ attend to it together, and the parts are then merged by their log-sum-exp, which
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 IMPLEMENTATION = "unstuck"
@@ -158,14 +159,17 @@ def attend_causally(query: Tensor, key: Tensor, value: Tensor, scale: float) -> 
         key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
         return attend(query, key, value, causal_lower_right(count, total), scale)
     triangle = _triangle(max(1 << total.bit_length(), _BAND), value.dtype, value.device)
-    if count <= _BAND:
-        return attend(query, key, value, triangle[-count:, -total:], scale)
     # In bands, so that no mask is large and most of the hidden half is never computed.
     parts, end = [], total - count
-    for band in query.split(_BAND, 2):
+    for band in query.split(_BAND, 2) if count > _BAND else [query]:
         end += band.shape[2]
-        parts.append(attend(band, key[:, :, :end], value[:, :, :end], triangle[-band.shape[2] :, -end:], scale))
-    return torch.cat(parts, 2)
+        seen = (key[:, :, :end], value[:, :, :end]) if end < total else (key, value)
+        own = partial(attend, bias=triangle[-band.shape[2] :, -end:], scale=scale)
+        # Plain products would keep their weights, a third of all that a layer keeps.
+        if band.requires_grad and value.dtype == torch.bfloat16 and band.numel() * end >= _WORTH_A_KERNEL:
+            own = partial(checkpoint, own, use_reentrant=False, preserve_rng_state=False)
+        parts.append(own(band, *seen))
+    return torch.cat(parts, 2) if len(parts) > 1 else parts[0]
 
 
 @lru_cache(maxsize=32)

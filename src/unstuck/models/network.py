@@ -13,6 +13,7 @@ from transformers import PretrainedConfig, PreTrainedModel
 from unstuck.errors import InputError
 from unstuck.models.attention import IMPLEMENTATION, Arrangement, Cache, Recorded, Source, View, attend_causally
 from unstuck.models.families import LLAMA_LIKE, Traits
+from unstuck.models.lean import make_lean, pick
 from unstuck.models.linear import speed_up
 
 _CPU_MEMORY = 8 * 2**30  # what is planned for beside the weights, where memory is shared with other programs
@@ -50,6 +51,8 @@ class Network:
         if self.shares:
             module.set_attn_implementation(IMPLEMENTATION)
         speed_up(module)
+        if self.shares and traits.causal:
+            make_lean(module)
         self.device, self.vocabulary = module.device, int(config.vocab_size)
 
         # A pass holds about this many tokens, so that memory stays level however much is asked for at once.
@@ -65,8 +68,8 @@ class Network:
 
         # With gradients: the tokens whose activations fit in memory together, and those of one pass.
         inner = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
-        self.graph_tokens = max(self.memory // (config.num_hidden_layers * (40 * config.hidden_size + 10 * inner)), 512)
-        self.tree_tokens = min(max(self.graph_tokens // (2 if on_gpu else 11), 512), 16384 if on_gpu else 4096)
+        self.graph_tokens = max(self.memory // (config.num_hidden_layers * (24 * config.hidden_size + 6 * inner)), 512)
+        self.tree_tokens = min(max(self.graph_tokens // (2 if on_gpu else 20), 512), 16384 if on_gpu else 4096)
 
     def check(self, ids: Sequence[int], extra: int = 0) -> None:
         """Refuse what would otherwise fail deep inside torch, or go wrong unnoticed."""
@@ -101,22 +104,25 @@ class Network:
         return (columns - 1).clamp(min=0) if self.traits.shift else columns
 
     def head(self, hidden: Tensor) -> Tensor:
+        return self._logits(hidden).float()
+
+    def _logits(self, hidden: Tensor) -> Tensor:
         if not self.shares:
-            return hidden.float()
+            return hidden
         if self.module.config.model_type == "modernbert":
             hidden = self.module.get_submodule("head")(hidden)
         logits: Tensor = self.module.get_output_embeddings()(hidden)
-        return logits.float()
+        return logits
 
-    def logits_in_chunks(self, hidden: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    def chunks(self, count: int) -> list[slice]:
         """Over a large vocabulary, the logits of all wanted positions at once would dwarf the pass itself."""
-        for start in range(0, len(hidden), self._head_rows):
-            chunk = slice(start, start + self._head_rows)
-            yield chunk, self.head(hidden[chunk])
+        return [slice(start, start + self._head_rows) for start in range(0, count, self._head_rows)]
 
-    def log_probs(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        chunks = self.logits_in_chunks(hidden)
-        return torch.cat([logits.log_softmax(-1).gather(1, targets[chunk, None])[:, 0] for chunk, logits in chunks])
+    def log_probs(self, hidden: Tensor, targets: Tensor, temperatures: Tensor | None = None) -> Tensor:
+        scales = torch.ones(len(targets), device=self.device) if temperatures is None else temperatures
+        return torch.cat(
+            [pick(self._logits(hidden[own]), targets[own], scales[own]) for own in self.chunks(len(hidden))]
+        )
 
     def batches(self, sizes: Sequence[int], lengths: Sequence[int] | None = None) -> Iterator[list[int]]:
         """Indices in groups of similar length, whose sizes in tokens add up to about one pass."""

@@ -215,7 +215,8 @@ class _Canvases:
         every logit, for a vocabulary's fewer random numbers.
         """
         tokens, confidence = np.zeros(len(wanted), dtype=np.int64), np.zeros(len(wanted))
-        for chunk, logits in self.network.logits_in_chunks(hidden):
+        for chunk in self.network.chunks(len(hidden)):
+            logits = self.network.head(hidden[chunk])
             here = np.flatnonzero((wanted >= chunk.start) & (wanted < chunk.stop))
             row = self._tensor(wanted[here] - chunk.start)
             total = logits.logsumexp(-1)

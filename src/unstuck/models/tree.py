@@ -140,7 +140,9 @@ class Tree:
         def attend_runs(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
             fresh = torch.cat([key.to(value.dtype), value])  # [2, kv heads, n, d]
             path, outputs = fresh[:, :, :0] if above is None else above[layer].to(value.dtype), []
-            for run, queries, own in zip(runs, query.split(lengths, 2), fresh.split(lengths, 2), strict=True):
+            for run, queries, own in zip(
+                runs, query.to(value.dtype).split(lengths, 2), fresh.split(lengths, 2), strict=True
+            ):
                 path = torch.cat([path[:, :, : run.depth], own], 2) if run.depth else own
                 keys, values = path.split(1)
                 outputs.append(attend_causally(queries, keys, values, scale))
@@ -160,9 +162,9 @@ class Tree:
         """The gradient at `hidden`. Each chunk of logits goes backward at once, and is gone before the next."""
         numbers = torch.from_numpy(self._order[self._trained(this)]).to(hidden.device)
         hidden = hidden.detach().requires_grad_(loss is not None)
-        for chunk, logits in self.network.logits_in_chunks(hidden):
+        for chunk in self.network.chunks(len(hidden)):
             own = numbers[chunk]
-            chosen = (logits / self._temperatures[own, None]).log_softmax(-1).gather(1, self._targets[own, None])[:, 0]
+            chosen = self.network.log_probs(hidden[chunk], self._targets[own], self._temperatures[own])
             log_probs[own] = chosen.detach()
             if loss is not None:
                 self._back([(loss(own, chosen), None)])

@@ -18,7 +18,7 @@ from unstuck.models.causal import CausalModel
 from unstuck.models.engine import Engine, Forced
 from unstuck.models.families import SCRATCH
 from unstuck.models.linear import training_dtype
-from unstuck.models.load import choose_device, load_model, named_dtype
+from unstuck.models.load import load_model, named_dtype
 from unstuck.models.locate import ADAPTER
 from unstuck.models.lora import add_adapter, save_adapter
 from unstuck.models.tree import Tree
@@ -59,14 +59,19 @@ class Trainer:
 
     @classmethod
     def load(cls, folder: Path, env: Env, s: TrainSettings) -> Self:
-        dtype = named_dtype(s.dtype) or training_dtype(choose_device(s.device))
+        named_dtype(s.dtype)  # refused before a long load
         if s.lora and (folder / ADAPTER).exists():
             raise InputError("the model is itself an adapter; start from its base, or train full weights")
         # Trained weights are float32, in which small updates are not lost. Under LoRA those are only the adapters.
         model = load_model(folder, dtype=s.dtype if s.lora else "float32", device=s.device)
         if not isinstance(model, CausalModel):
             raise InputError(f"train needs a causal model, and {s.model} is a diffusion model; sft teaches those")
-        return cls(model, env, s, model.network.module.dtype if s.lora else dtype)
+        network = model.network
+        # A small model is no faster in bfloat16.
+        own = s.lora or network.traits.family == SCRATCH
+        return cls(
+            model, env, s, named_dtype(s.dtype) or (network.module.dtype if own else training_dtype(network.device))
+        )
 
     def save(self, folder: Path, base: str) -> None:
         """`base` names the starting model, to which an adapter refers."""

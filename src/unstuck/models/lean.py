@@ -1,0 +1,85 @@
+"""The same functions as the stock layers', keeping half as much for the backward pass.
+
+Autograd keeps the result of every small step. These keep their inputs alone, and work the rest out again.
+"""
+
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import silu
+
+
+def make_lean(module: nn.Module) -> None:
+    """For a Llama-like model."""
+    for name, layer in module.named_modules():
+        if name.endswith(("layernorm", ".norm")):
+            layer.forward = MethodType(_norm, layer)
+        elif name.endswith(".mlp"):
+            layer.forward = MethodType(_mlp, layer)
+
+
+def pick(logits: Tensor, targets: Tensor, temperatures: Tensor) -> Tensor:
+    """The log-probability of each row's target, in float32."""
+    picked: Tensor = _Pick.apply(logits, targets, temperatures)
+    return picked
+
+
+def _norm(layer: Any, x: Tensor) -> Any:
+    # Under autocast each product would otherwise make and keep a narrow copy of its own.
+    narrow = torch.is_autocast_enabled(x.device.type)
+    dtype = torch.get_autocast_dtype(x.device.type) if narrow else x.dtype
+    return _Norm.apply(x, layer.weight, layer.variance_epsilon, dtype)
+
+
+def _mlp(layer: Any, x: Tensor) -> Any:
+    return layer.down_proj(_Gate.apply(layer.gate_proj(x), layer.up_proj(x)))
+
+
+class _Norm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
+        wide = x.float()
+        scale = (torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square_() / x.shape[-1] + eps).rsqrt_()
+        ctx.save_for_backward(x, weight, scale)
+        normed: Tensor = (wide * scale).mul_(weight)
+        return normed.to(dtype)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Any:
+        x, weight, scale = ctx.saved_tensors
+        unit, gradient = x * scale, gradients[0].to(torch.float32, copy=True)
+        both = (gradient * unit).flatten(0, -2)
+        along = (both @ weight.float()).view_as(scale) / x.shape[-1]
+        return gradient.mul_(weight).addcmul_(unit, -along).mul_(scale), both.sum(0), None, None
+
+
+class _Gate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
+        ctx.save_for_backward(gate, up)
+        return silu(gate).mul_(up)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Any:
+        (gate, up), (gradient,) = ctx.saved_tensors, gradients
+        return torch.ops.aten.silu_backward(gradient * up, gate), silu(gate).mul_(gradient)
+
+
+class _Pick(torch.autograd.Function):
+    """One float32 table serves both directions, so it can go backward only once."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, targets: Tensor, temperatures: Tensor) -> Tensor:
+        table = logits.to(torch.float32, copy=True).div_(temperatures[:, None])
+        chosen = table.sub_(table.amax(-1, keepdim=True)).gather(1, targets[:, None])[:, 0]
+        total = table.exp_().sum(-1)
+        ctx.kept = table, total, targets, temperatures
+        return chosen - total.log()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Any:
+        (table, total, targets, temperatures), ctx.kept = ctx.kept, None
+        gradient = (gradients[0] / temperatures)[:, None]
+        return table.mul_(-gradient / total[:, None]).scatter_add_(1, targets[:, None], gradient), None, None
