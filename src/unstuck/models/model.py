@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from copy import deepcopy
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from shutil import copymode
 from typing import Any
 
 from safetensors.torch import save_file
@@ -46,6 +47,7 @@ class Model:
         for tied in module.all_tied_weights_keys:
             del weights[tied]
         save_file(weights, folder / "model.safetensors", {"format": "pt"})
+        copymode(folder / "config.json", folder / "model.safetensors")  # safetensors lets only the owner read it
         if traits.causal and traits.stop_ids:
             GenerationConfig(eos_token_id=list(traits.stop_ids)).save_pretrained(folder)
         if self.chat is not None:
