@@ -54,7 +54,7 @@ class Trainer:
         self.reference = deepcopy(network) if self.method.kl else None
         self.adapter = add_adapter(network.module, s.lora, s.seed) if s.lora else None
         self.optimizer = Optimizer(network.module, muon=False, beta2=0.999, weight_decay=0.01)
-        self.lr = s.lr or (3e-4 if small else 1e-6) * (10 if s.lora else 1)
+        self.lr = s.lr or (5e-4 if small else 1e-6) * (10 if s.lora else 1)
         self.tasks = s.tasks or (16 if small else 96)
 
     @classmethod
