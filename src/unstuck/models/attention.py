@@ -161,7 +161,7 @@ def attend_causally(query: Tensor, key: Tensor, value: Tensor, scale: float) -> 
     triangle = _triangle(max(1 << total.bit_length(), _BAND), value.dtype, value.device)
     # In bands, so that no mask is large and most of the hidden half is never computed.
     parts, end = [], total - count
-    for band in query.split(_BAND, 2) if count > _BAND else [query]:
+    for band in query.chunk(-(-count // _BAND), 2) if count > _BAND else [query]:
         end += band.shape[2]
         seen = (key[:, :, :end], value[:, :, :end]) if end < total else (key, value)
         own = partial(attend, bias=triangle[-band.shape[2] :, -end:], scale=scale)

@@ -7,8 +7,10 @@ tree, and the gradient is the same wherever the cuts fall. Passes far down a pat
 keep only their keys, and go forward a second time.
 """
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -63,6 +65,7 @@ class Tree:
         keys = [np.array([*branch.context, *branch.reply[:-1]], dtype=np.int64).tobytes() for branch in branches]
         predictors, walk = [np.arange(0)] * len(keys), []
         self._runs: list[_Run] = []
+        self._forks: set[int] = set()
         self.tokens, path, previous = 0, np.arange(0), b""
         for i in sorted(range(len(keys)), key=keys.__getitem__):
             shared = common_length(previous, keys[i])
@@ -73,6 +76,7 @@ class Tree:
                 self._runs[-1] = self._runs[-1]._replace(length=self._runs[-1].length + len(walk[-1]))
             else:
                 self._runs.append(_Run(shared, self.tokens, len(walk[-1])))
+                self._forks.update((path[:shared][-1:] + 1).tolist())
             path = np.concatenate([path[:shared], np.arange(self.tokens, self.tokens + len(walk[-1]))])
             predictors[i], previous = path[len(branches[i].context) - 1 :].copy(), keys[i]
             self.tokens += len(walk[-1])
@@ -116,20 +120,29 @@ class Tree:
         return log_probs
 
     def _cut(self) -> Iterator[list[_Run]]:
-        most = self.network.tree_tokens
         runs: list[_Run] = []
-        total = 0
-        for depth, start, length in self._runs:
-            parts = -(-length // most) if self.network.shares else 1
-            for part in range(parts):
-                first, end = length * part // parts, length * (part + 1) // parts
-                # A pass never climbs above its first token, so each one on the stack owns a stretch of the path.
-                if runs and (total + end - first > most or depth + first < runs[0].depth or not self.network.shares):
-                    yield runs
-                    runs, total = [], 0
-                runs.append(_Run(depth + first, start + first, end - first))
-                total += end - first
+        total, most = 0, self.network.tree_tokens if self.network.shares else 0
+        for piece in self._pieces() if most else self._runs:
+            # A pass never climbs above its first token, so each one on the stack owns a stretch of the path.
+            if runs and (total + piece.length > most or piece.depth < runs[0].depth):
+                yield runs
+                runs, total = [], 0
+            if runs and piece.depth == runs[-1].depth + runs[-1].length:
+                runs[-1] = runs[-1]._replace(length=runs[-1].length + piece.length)
+            else:
+                runs.append(piece)
+            total += piece.length
         yield runs
+
+    def _pieces(self) -> Iterator[_Run]:
+        """Cut at forks, or a whole pass would stay in memory for the sake of a few shared tokens at its start."""
+        forks = sorted(self._forks)
+        for depth, start, length in self._runs:
+            inside = forks[bisect_right(forks, start) : bisect_left(forks, start + length)]
+            for first, end in pairwise([start, *inside, start + length]):
+                parts = -(-(end - first) // self.network.tree_tokens)
+                for a, b in pairwise(first + (end - first) * part // parts for part in range(parts + 1)):
+                    yield _Run(depth + a - start, a, b - a)
 
     def _forward(self, this: _Pass) -> list[Tensor]:
         """The hidden states that predict trained tokens, and the keys and values that later passes may read."""

@@ -59,7 +59,7 @@ class TrainSettings(Machine, World):
     """r3l, grpo, gspo, dapo, opmd, raft, reflect-grpo, critique-grpo or grpo-amplified."""
     steps: Count = 100
     tasks: Annotated[int, Field(ge=1, le=65536)] | None = None
-    """Tasks in a step: by default 16 for a model trained here from scratch, and 96 for any other."""
+    """Tasks in a step: by default 16 for a model trained here from scratch; for any other 96, or 4 with no GPU."""
     group: Annotated[int, Field(ge=1, le=1024)] = 8
     """The budget of episodes for a task. R3L spends half of it on bases."""
     lr: Positive | None = None
@@ -117,8 +117,10 @@ class TrainSettings(Machine, World):
 
     eval_split: str | None = None
     """Held-out tasks to watch: by default test for household and valid_seen for alfworld."""
-    eval_tasks: Count = 200
+    eval_tasks: Count | None = None
+    """At most this many of them: by default 200, or 20 for a pretrained model with no GPU."""
     eval_every: Count = 20
+    """Steps between evaluations."""
     save_every: Count = 10
     """Steps between checkpoints. The last three are kept."""
 

@@ -60,9 +60,10 @@ def train(
         if s.eval_split == split:
             raise InputError(f"eval_split is the training split, {split}; evaluation needs held-out tasks")
         watched = None if watched == split else watched
-        tasks, held_out = world.tasks(split), list(world.tasks(watched)[: s.eval_tasks]) if watched else []
+        tasks, held_out = world.tasks(split), world.tasks(watched) if watched else []
         source = locate.locate(s.model)
         trainer = _trainer(source, world, s)
+        held_out = list(held_out[: trainer.eval_tasks])
         resolved = {"split": split, "eval_split": watched, "lr": trainer.lr, "tasks": trainer.tasks}
         resolved |= {"dtype": str(trainer.dtype).removeprefix("torch."), "max_steps": trainer.explorer.max_steps}
         identity = {

@@ -55,7 +55,9 @@ class Trainer:
         self.adapter = add_adapter(network.module, s.lora, s.seed) if s.lora else None
         self.optimizer = Optimizer(network.module, muon=False, beta2=0.999, weight_decay=0.01)
         self.lr = s.lr or (5e-4 if small else 1e-6) * (10 if s.lora else 1)
-        self.tasks = s.tasks or (16 if small else 96)
+        # The paper's sizes are beyond a large model that has no GPU.
+        tasks, eval_tasks = (16, 200) if small else (96, 200) if network.device.type == "cuda" else (4, 20)
+        self.tasks, self.eval_tasks = s.tasks or tasks, s.eval_tasks or eval_tasks
 
     @classmethod
     def load(cls, folder: Path, env: Env, s: TrainSettings) -> Self:
