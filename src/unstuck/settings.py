@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints, ValidationError
 
 from unstuck.errors import InputError, unknown
 
@@ -16,6 +16,9 @@ def _split_commas(value: Any) -> Any:
 
 Commas = BeforeValidator(_split_commas)
 """A list may also be written as `a,b,c`."""
+
+Word = Annotated[str, StringConstraints(strip_whitespace=True, to_lower=True)]
+"""One of our own names, in any letter case."""
 
 Count = Annotated[int, Field(ge=1)]
 Name = Annotated[str, BeforeValidator(lambda value: str(value) if isinstance(value, Path) else value)]
@@ -45,14 +48,14 @@ def describe(error: ValidationError) -> str:
 
 
 class Machine(Settings):
-    dtype: str = "auto"
+    dtype: Word = "auto"
     """float32 or bfloat16. By default, large models use bfloat16 where it is fast."""
-    device: str = "auto"
+    device: Word = "auto"
     """cpu, cuda, cuda:N or mps. By default, the best one present."""
 
 
 class World(Settings):
-    env: str = "household"
+    env: Word = "household"
     """household (built in) or alfworld."""
     data: Path | None = None
     """The environment's data folder. For alfworld, ALFWORLD_DATA also names it."""

@@ -3,6 +3,7 @@
 import sys
 import tomllib
 from collections.abc import Sequence
+from io import TextIOWrapper
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -63,6 +64,8 @@ def play(*, flags: Annotated[PlaySettings | None, Flags] = None, config: Config 
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, TextIOWrapper):  # a finished run must not fail at printing ±
+        sys.stdout.reconfigure(errors="replace")
     try:
         return int(app(argv, exit_on_error=False, print_error=False) or 0)
     except CycloptsError as error:

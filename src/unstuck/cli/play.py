@@ -7,13 +7,13 @@ from unstuck.cli.display import say
 from unstuck.envs import make_env
 from unstuck.envs.base import Situation, Turn
 from unstuck.errors import InputError
-from unstuck.settings import World
+from unstuck.settings import Word, World
 
 
 class PlaySettings(World):
     task: str = "0"
     """A task's position in the split, or its id."""
-    protocol: str = "agentboard"
+    protocol: Word = "agentboard"
     """agentboard, r3l, or native for the simulator's own text."""
     labels: Path | None = None
     """AgentBoard's subgoal labels, for ALFWorld's progress."""

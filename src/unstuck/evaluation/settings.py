@@ -6,7 +6,7 @@ from typing import Annotated
 from pydantic import Field
 
 from unstuck.agent.settings import AgentSettings
-from unstuck.settings import Commas, Count, Machine, Name, World
+from unstuck.settings import Commas, Count, Machine, Name, Word, World
 
 EXPERT = "expert"
 
@@ -14,7 +14,7 @@ EXPERT = "expert"
 class EvalSettings(Machine, AgentSettings, World):
     model: Name = "starter-diffusion"
     """A hub id, a folder, starter-diffusion or starter-causal."""
-    select: Annotated[tuple[str, ...], Commas] = ()
+    select: Annotated[tuple[Word, ...], Commas] = ()
     """Any of sample, one-pass, uniform, vote, forward and reverse, or expert for the scripted player. By default
     reverse for a diffusion model, and sample for a causal one or under the r3l protocol."""
     seeds: Annotated[tuple[int, ...], Commas, Field(min_length=1)] = (12, 22, 32)
@@ -23,7 +23,7 @@ class EvalSettings(Machine, AgentSettings, World):
     """Play only the split's first tasks."""
     out: Path | None = None
     """The run folder. Repeating a command with the same one resumes it."""
-    protocol: str = "agentboard"
+    protocol: Word = "agentboard"
     """agentboard, r3l, or native for the simulator's own text."""
     labels: Path | None = None
     """AgentBoard's subgoal labels, for ALFWorld's progress rate."""

@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field
 
 from unstuck.errors import InputError
-from unstuck.settings import Commas, Count, Machine, Name, World
+from unstuck.settings import Commas, Count, Machine, Name, Word, World
 from unstuck.training.methods import Method, method_named
 
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -20,7 +20,7 @@ class SftSettings(World):
     """The checkpoint to start from. Without one, a new model and tokenizer are trained from scratch."""
     out: Path | None = None
     """The run folder. The model ends up in its final/."""
-    protocols: Annotated[tuple[str, ...], Commas] = ()
+    protocols: Annotated[tuple[Word, ...], Commas] = ()
     """The expert plays under each of these: by default agentboard and native, or r3l for a causal model."""
     steps: Count = 2000
     batch: Count = 32
@@ -46,7 +46,7 @@ class SftSettings(World):
     reply_tokens: Count | None = None
     """By default what the prompt's replies need."""
     seed: int = 0
-    device: str = "auto"
+    device: Word = "auto"
     """cpu, cuda, cuda:N or mps. By default, the best one present."""
 
 
@@ -55,7 +55,7 @@ class TrainSettings(Machine, World):
     """A hub id, a folder or starter-causal."""
     out: Path | None = None
     """The run folder. Repeating a command with the same one resumes it."""
-    method: str = "r3l"
+    method: Word = "r3l"
     """r3l, grpo, gspo, dapo, opmd, raft, reflect-grpo, critique-grpo or grpo-amplified."""
     steps: Count = 100
     tasks: Annotated[int, Field(ge=1, le=65536)] | None = None
@@ -67,7 +67,7 @@ class TrainSettings(Machine, World):
     lora: Annotated[int, Field(ge=1, le=1024)] | None = None
     """Train LoRA adapters of this rank, in place of the full weights."""
     seed: int = 0
-    protocol: str = "r3l"
+    protocol: Word = "r3l"
     """r3l, agentboard or native."""
     max_steps: Count | None = None
     """An episode's step budget: by default the protocol's, or 30 where it has none."""
