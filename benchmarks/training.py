@@ -52,8 +52,7 @@ def trl_step(args):
         device, opening = model.device, tokens("opening", OPENING)
         scripts, live = [script(args, i) for i in range(len(prompts))], list(range(len(prompts)))
         out = model(torch.tensor([opening], device=device), use_cache=True, logits_to_keep=1)
-        cache, logits = out.get("past_key_values", out.get("cache")), out.logits[:, -1].expand(len(live), -1)
-        name = "past_key_values" if "past_key_values" in out else "cache"
+        cache, logits = out[1], out.logits[:, -1].expand(len(live), -1)
         cache.batch_repeat_interleave(len(live))
         seen = torch.ones(len(live), OPENING, dtype=torch.long, device=device)
         ids, log_probs, sampled = ([[] for _ in prompts] for _ in range(3))
@@ -65,7 +64,7 @@ def trl_step(args):
             real = torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in rows], device=device)
             seen = torch.cat([seen, real], 1)
             masks = {"attention_mask": seen, "position_ids": seen.cumsum(1)[:, -width:] - 1} if args.ragged else {}
-            return model(padded, use_cache=True, logits_to_keep=1, **masks, **{name: cache}).logits[:, -1]
+            return model(padded, use_cache=True, logits_to_keep=1, cache=cache, **masks).logits[:, -1]
 
         for turn in count():
             for place in range(SAMPLED):
@@ -109,7 +108,7 @@ def trl_step(args):
             per_device_train_batch_size=args.micro,
             gradient_accumulation_steps=args.episodes // args.micro,
             max_completion_length=args.turns * 100,
-            gradient_checkpointing=args.checkpointing,
+            activation_checkpointing=args.checkpointing,
             bf16=True,
             use_cpu=not torch.cuda.is_available(),
             model_init_kwargs={"dtype": torch.float32},

@@ -87,8 +87,11 @@ def test_tree_gradients_equal_those_of_one_sequence_at_a_time(seed, name):
         torch.testing.assert_close(gradients(network.module), gradients(stock), atol=1e-4, rtol=1e-3)
 
 
-def test_bfloat16_arithmetic_gives_nearly_the_same_gradient_for_every_weight():
-    write_causal("model")
+@pytest.mark.parametrize("kind", ["qwen2", "qwen3"])  # with biases; with a tied head
+def test_bfloat16_arithmetic_gives_nearly_the_same_gradient_for_every_weight(kind, monkeypatch):
+    monkeypatch.setattr("unstuck.models.lean._ROWS", 100)
+    monkeypatch.setattr("unstuck.models.attention._WORTH_A_KERNEL", 10_000)
+    write_causal("model", kind)
     network, branches = load_model("model").network, [turn for one in random_batch(0) for turn in one.turns]
     network.tree_tokens, network.graph_tokens, found = 16, 16, []
     for dtype in (torch.float32, torch.bfloat16):

@@ -7,6 +7,8 @@ every call, which is most of the time of a product with few rows.
 import torch
 from torch import Tensor, nn
 
+from unstuck.models.lean import narrow_product
+
 _LARGEST_PACKED = 500_000_000  # parameters of a model; packed weights are a second copy
 
 
@@ -22,10 +24,13 @@ def training_dtype(device: torch.device) -> torch.dtype:
 
 
 class Linear(nn.Linear):
-    """Takes a stock layer's place. With gradients it is the stock layer."""
+    """Takes a stock layer's place."""
 
     def forward(self, input: Tensor) -> Tensor:
-        if torch.is_grad_enabled() or torch.is_autocast_enabled("cpu") or not _on_onednn(self.weight):
+        device = input.device.type
+        if torch.is_autocast_enabled(device):
+            return narrow_product(input.to(torch.get_autocast_dtype(device)), self.weight, self.bias)
+        if torch.is_grad_enabled() or not _on_onednn(self.weight):
             return super().forward(input)
         return _product(input, self.weight, self.bias)
 

@@ -97,7 +97,6 @@ class Tree:
         """Add the gradient of the summed loss to the weights', and return the log-probabilities."""
         log_probs = torch.zeros(len(self._targets), device=self.network.device)
         stack: list[_Pass] = []
-        # One context for the whole walk, so that all passes share one cast of each weight.
         with torch.autocast(self.network.device.type, self.dtype, enabled=self.dtype != torch.float32):
             for runs in self._cut():
                 while stack and stack[-1].depth >= runs[0].depth:

@@ -16,6 +16,8 @@ class Optimizer:
 
     def __init__(self, module: nn.Module, *, muon: bool, beta2: float, weight_decay: float) -> None:
         self.weights = {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
+        for weight in self.weights.values():  # made once, or they would end up scattered among a pass's activations
+            weight.grad = torch.zeros_like(weight)
         matrices = {name for name, weight in self.weights.items() if muon and weight.ndim == 2 and ".layers." in name}
         rest = [(name, weight) for name, weight in self.weights.items() if name not in matrices]
         adam = torch.optim.AdamW(rest, betas=(0.9, beta2), weight_decay=weight_decay, fused=True)
@@ -32,7 +34,7 @@ class Optimizer:
         for part in self.parts:
             part.param_groups[0]["lr"] = lr
             part.step()
-            part.zero_grad()
+            part.zero_grad(set_to_none=False)
         return float(norm)
 
     def save(self, path: Path, step: int) -> None:
