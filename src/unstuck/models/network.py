@@ -116,7 +116,9 @@ class Network:
 
     def chunks(self, count: int) -> list[slice]:
         """Over a large vocabulary, the logits of all wanted positions at once would dwarf the pass itself."""
-        return [slice(start, start + self._head_rows) for start in range(0, count, self._head_rows)]
+        # Going backward, each chunk also costs a pass over the head's gradient, so there they are larger.
+        rows = self._head_rows // (1 if torch.is_grad_enabled() else 8)
+        return [slice(start, start + rows) for start in range(0, count, rows)]
 
     def log_probs(self, hidden: Tensor, targets: Tensor, temperatures: Tensor | None = None) -> Tensor:
         scales = torch.ones(len(targets), device=self.device) if temperatures is None else temperatures
