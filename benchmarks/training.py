@@ -5,7 +5,7 @@ and 35 observed tokens, with half of the episodes rewarded. Both sides keep floa
 and have no KL term. With --ragged, episodes end after 25% to 100% of the turns, and observations vary in length.
 
 TRL gets a `rollout_func` that samples from a bfloat16 copy, prefills the opening once, carries its cache between
-turns and drops finished episodes. It updates in micro-batches without gradient checkpointing, its fastest way here.
+turns and drops finished episodes. It updates in micro-batches, without the recomputation that it does by default.
 Each side runs in a process of its own. The first step warms up, and the second is timed.
 """
 

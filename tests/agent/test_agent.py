@@ -89,7 +89,8 @@ def test_a_batch_of_decisions_equals_one_at_a_time(starter, situations, select):
     agent = Agent(starter, select, temperature=1.5, block=2)
     together = agent.decide_all(situations, range(len(situations)))
     for seed, (situation, decision) in enumerate(zip(situations, together, strict=True)):
-        alone = agent.decide(situation.goal, situation.history, situation.actions, opening=situation.opening, seed=seed)
+        history = [turn[:3] for turn in situation.history]
+        alone = agent.decide(situation.goal, history, situation.actions, opening=situation.opening, seed=seed)
         assert alone.scores == pytest.approx(decision.scores, abs=1e-4)
         same = {key: getattr(decision, key) for key in ("scores", "probabilities")}
         assert replace(alone, **same, cost=replace(alone.cost, seconds=decision.cost.seconds)) == decision

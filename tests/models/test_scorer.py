@@ -50,8 +50,8 @@ def test_a_score_depends_on_neither_neighbours_nor_pass_size(tiny, exact, monkey
 @pytest.mark.parametrize("exact", [False, True])
 def test_a_fully_masked_goal_cannot_be_read(tiny, exact, monkeypatch):
     network, seen = tiny.model.network, []
-    head = network.head
-    monkeypatch.setattr(network, "head", lambda hidden: seen.append(head(hidden)) or seen[-1])
+    head = network._logits
+    monkeypatch.setattr(network, "_logits", lambda hidden: seen.append(head(hidden)) or seen[-1])
     for goal in ([7, 8, 9, 10], [99, 98, 97, 96]):
         tiny.model.score_span(IDS[:5] + goal + IDS[5:], (5, 9), [[20, 21]], masks=[[True] * 4], exact=exact)
     assert torch.equal(*seen)

@@ -117,7 +117,7 @@ class Network:
     def chunks(self, count: int) -> list[slice]:
         """Over a large vocabulary, the logits of all wanted positions at once would dwarf the pass itself."""
         # Going backward, each chunk also costs a pass over the head's gradient, so there they are larger.
-        rows = self._head_rows // (1 if torch.is_grad_enabled() else 8)
+        rows = self._head_rows if torch.is_grad_enabled() else -(-self._head_rows // 8)
         return [slice(start, start + rows) for start in range(0, count, rows)]
 
     def log_probs(self, hidden: Tensor, targets: Tensor, temperatures: Tensor | None = None) -> Tensor:
