@@ -29,7 +29,7 @@ def merge_adapter(module: PreTrainedModel, folder: Path) -> None:
     from peft import LoraConfig, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
 
     config = LoraConfig.from_pretrained(str(folder))
-    # Of an adapter's options, only those that name no code to import are taken over.
+    # megatron_config would make peft import a module that the adapter names.
     if config.peft_type != "LORA" or config.megatron_config:
         raise InputError("only plain LoRA adapters are read")
     config.base_model_name_or_path, config.init_lora_weights = None, True
