@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from unstuck.agent.agent import Agent as Agent
     from unstuck.envs import make_env as make_env
+    from unstuck.errors import DivergenceError as DivergenceError
     from unstuck.errors import InputError as InputError
     from unstuck.evaluation.evaluate import evaluate as evaluate
     from unstuck.evaluation.metrics import count_retries as count_retries
@@ -21,6 +22,7 @@ __version__ = "0.1.0"
 
 _HOMES = {
     "Agent": "agent.agent",
+    "DivergenceError": "errors",
     "InputError": "errors",
     "advantages": "training.advantages",
     "count_retries": "evaluation.metrics",

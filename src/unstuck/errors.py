@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from importlib.util import find_spec
 
 
 class InputError(ValueError):
@@ -9,7 +10,11 @@ class InputError(ValueError):
 
 
 class CrashError(RuntimeError):
-    """An environment fails so often that a run cannot go on."""
+    """A simulator died or raised. It costs its episode; a run stops only where it cannot go on without."""
+
+
+class DivergenceError(RuntimeError):
+    """`restore` replayed an episode, and the simulator answered differently. The environment needs a `reset`."""
 
 
 def unknown(what: str, name: str, known: Iterable[str]) -> InputError:
@@ -23,3 +28,10 @@ def unknown(what: str, name: str, known: Iterable[str]) -> InputError:
 def first_line(error: BaseException) -> str:
     """Another library's error, short enough to quote as a cause."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def require(extra: str, *packages: str) -> None:
+    """Refuse to go on without an extra's packages."""
+    for package in packages:
+        if find_spec(package) is None:
+            raise InputError(f"{package} is not installed; in unstuck's folder, run: pip install '.[{extra}]'")

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints, ValidationError
 
 from unstuck.errors import InputError, unknown
 
@@ -55,9 +55,15 @@ class Machine(Settings):
 
 
 class World(Settings):
-    env: Word = "household"
-    """household (built in) or alfworld."""
+    env: Annotated[str, AfterValidator(lambda name: name.strip() if ":" in name else name.strip().lower())] = (
+        "household"
+    )
+    """household, alfworld, scienceworld, babyai, jericho, webshop, math, countdown, or module:factory for your own."""
     data: Path | None = None
-    """The environment's data folder. For alfworld, ALFWORLD_DATA also names it."""
+    """The environment's data: a folder or a file. For math and countdown, also a data set on the hub."""
     split: str | None = None
     """Which of the environment's task sets. By default its test split, and for training its training split."""
+    question_column: str | None = None
+    """The task file's column of questions, or of Countdown's numbers, if it has an unusual name."""
+    answer_column: str | None = None
+    """Its column of answers, or of Countdown's targets."""

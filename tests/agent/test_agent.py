@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tests.tiny import FAMILIES, write_checkpoint
 from unstuck import Agent, InputError, make_env
 from unstuck.agent import agent as agent_module
-from unstuck.agent.episodes import Episode, expert_policy, play
+from unstuck.agent.episodes import EXPERT_POLICY, Episode, play
 from unstuck.agent.selection import match
 from unstuck.agent.settings import SELECTORS
 from unstuck.models.sampler import Samples
@@ -20,7 +20,7 @@ VALID = ["go to desk 1", "go to shelf 1", "look"]
 @pytest.fixture(scope="module")
 def situations():
     env = make_env("household")
-    episodes = play(env, expert_policy(env), [Episode(task, 0) for task in env.tasks("train")[:4]], 30, 4)
+    episodes = play(env, EXPERT_POLICY, [Episode(task, 0) for task in env.tasks("train")[:4]], 30, 4)
     return [situation for episode in episodes for situation in episode.situations]
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from tests.tiny import TEMPLATES, VOCABULARY, write_causal
 from unstuck import Agent, InputError, load_model, make_env
-from unstuck.agent.episodes import Episode, expert_policy, play
+from unstuck.agent.episodes import EXPERT_POLICY, Episode, play
 from unstuck.agent.layouts import Reply
 from unstuck.agent.reflection import Reviewer, read_reflection
 from unstuck.envs.base import Briefing, Env, Guidance, Situation, Step, Task, Turn
@@ -156,7 +156,7 @@ def test_a_users_own_loop_plays_as_ours_does(causal_starter):
 def test_even_random_weights_reflect_in_valid_json_with_a_pivot_in_range(fresh):
     write_causal("model", context=8192)
     agent, env = Agent("model"), Talker(*"abcdefghijklm")
-    played = [next(play(env, expert_policy(env), [Episode(Task("0", "win"), n)], n % 12 + 1, 1)) for n in range(36)]
+    played = [next(play(env, EXPERT_POLICY, [Episode(Task("0", "win"), n)], n % 12 + 1, 1)) for n in range(36)]
     reviews = Reviewer(agent.model, agent.prompter, 230, 1.0, fresh).reflect(played)
     assert {review.reflection.trajectory_outcome for review in reviews} == {
         "success",

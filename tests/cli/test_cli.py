@@ -9,7 +9,7 @@ import pytest
 
 from tests.stock import write_game
 from unstuck import make_env
-from unstuck.agent.episodes import Episode, expert_policy, play
+from unstuck.agent.episodes import EXPERT_POLICY, Episode, play
 from unstuck.cli import main
 from unstuck.envs.alfworld.household import Household
 from unstuck.models.locate import STARTERS
@@ -110,7 +110,7 @@ def test_a_crashed_episode_is_shown_as_text_and_fails_the_command(capsys, monkey
 
 def test_a_person_plays(capsys, monkeypatch):
     env = make_env()
-    (episode,) = play(env, expert_policy(env), [Episode(env.tasks("test")[3], 0)], 30, 1)
+    (episode,) = play(env, EXPERT_POLICY, [Episode(env.tasks("test")[3], 0)], 30, 1)
     actions = [decision.action for decision in episode.decisions]
     monkeypatch.setattr(
         sys, "stdin", io.StringIO("\n".join(["/undo", "/hint", "dance", "/undo", "/actions", *actions]))

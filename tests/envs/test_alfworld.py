@@ -8,7 +8,7 @@ import pytest
 
 from tests.stock import RELEASES, StockEngine, as_release, write_game
 from unstuck import InputError, make_env
-from unstuck.agent.episodes import Episode, expert_policy, play
+from unstuck.agent.episodes import EXPERT_POLICY, Episode, Script, play
 from unstuck.envs.base import Situation, Turn
 
 KINDS = ("place", "two", "look", "clean", "heat", "cool")
@@ -159,7 +159,7 @@ def test_agentboards_protocol(games, labels, tasks):
 
 def test_progress_is_unavailable_without_labels(games, tasks):
     env = make_env("alfworld", data=games)
-    (episode,) = play(env, expert_policy(env), [Episode(tasks[0], 0)], 30, 1)
+    (episode,) = play(env, EXPERT_POLICY, [Episode(tasks[0], 0)], 30, 1)
     assert episode.end == "success"
     assert {step.progress for step in episode.steps} == {None}
 
@@ -172,7 +172,7 @@ def test_new_wording_earns_the_same_progress(games, labels, tasks, tmp_path):
     def progress(data):
         env = make_env("alfworld", data=data, labels=labels)
         task = next(task for task in env.tasks("valid_unseen") if task.id == pair.id)
-        (episode,) = play(env, expert_policy(env), [Episode(task, 0)], 30, 1)
+        (episode,) = play(env, EXPERT_POLICY, [Episode(task, 0)], 30, 1)
         return [step.progress for step in episode.steps]
 
     assert 0.75 in progress(games)
@@ -182,5 +182,6 @@ def test_new_wording_earns_the_same_progress(games, labels, tasks, tmp_path):
 def test_the_expert_solves_the_training_games_from_text_alone(games):
     env, blind = make_env("alfworld", data=games), make_env("household")
     jobs = [Episode(task, 0) for task in env.tasks("valid_train")]
-    # The policy comes from an environment that has never seen these games.
-    assert {episode.end for episode in play(env, expert_policy(blind), jobs, 30, 50)} == {"success"}
+    # The advice comes from an environment that has never seen these games.
+    policy = Script(lambda _, situation: EXPERT_POLICY.act(blind, situation))
+    assert {episode.end for episode in play(env, policy, jobs, 30, 50)} == {"success"}

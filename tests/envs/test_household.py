@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from unstuck import InputError, make_env
-from unstuck.agent.episodes import Episode, expert_policy, play
+from unstuck.agent.episodes import EXPERT_POLICY, Episode, play
 from unstuck.envs.alfworld import world
 from unstuck.envs.base import Situation, Turn
 
@@ -16,7 +16,7 @@ def test_every_task_can_be_won_and_none_starts_won():
     env = make_env("household", max_steps=100)
     tasks = env.tasks("train")[:600]
     assert not any(world.won(game, game.start) for game, _ in map(env.load, tasks))
-    episodes = list(play(env, expert_policy(env), [Episode(task, 0) for task in tasks], 100, 64))
+    episodes = list(play(env, EXPERT_POLICY, [Episode(task, 0) for task in tasks], 100, 64))
     assert {episode.end for episode in episodes} == {"success"}
     assert len({episode.task.kind for episode in episodes}) == 6
     for episode in episodes:

@@ -3,8 +3,9 @@ import json
 import pytest
 
 from unstuck import InputError, make_env
-from unstuck.envs.alfworld.labels import assign, read_labels
+from unstuck.envs.alfworld.labels import assign
 from unstuck.envs.base import Task
+from unstuck.envs.labels import read_labels
 
 TASKS = [Task("a/1", "put a mug in desk."), Task("b/2", "put two pen in shelf.")]
 SUBGOALS = [[r"a mug \d+", "You pick up the mug"], [r"a pen \d+"]]
@@ -35,14 +36,14 @@ def numbered(row):
 )
 def test_every_form_gives_the_same_subgoals(tmp_path, text):
     (tmp_path / "labels").write_bytes(text.encode())
-    found = assign(read_labels(tmp_path / "labels"), TASKS)
+    found = assign(read_labels(tmp_path / "labels", "alfworld"), TASKS)
     assert [[pattern.pattern for pattern in found[task.id]] for task in TASKS] == SUBGOALS
 
 
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("", "holds no labels"),
+        ("", "holds no rows"),
         (lines(ROWS)[:-9], "line 2"),
         (lines([ROWS[0], {"id": 1}]), "line 2: the field 'subgoals' is missing"),
         (lines([ROWS[0] | {"subgoals": ["("]}]), "line 1"),
@@ -54,7 +55,7 @@ def test_every_form_gives_the_same_subgoals(tmp_path, text):
 def test_bad_labels_are_refused_with_the_cause(tmp_path, text, cause):
     (tmp_path / "labels").write_text(text)
     with pytest.raises(InputError, match=cause):
-        assign(read_labels(tmp_path / "labels"), TASKS)
+        assign(read_labels(tmp_path / "labels", "alfworld"), TASKS)
 
 
 def test_labels_of_another_split_are_refused(games, labels):

@@ -18,7 +18,7 @@ from unstuck.agent.layouts import Reply
 from unstuck.agent.prompter import Prompter
 from unstuck.agent.selection import match, policy
 from unstuck.agent.settings import CAUSAL_DEFAULTS, SELECTORS, AgentSettings
-from unstuck.envs.base import Briefing, Situation, Turn
+from unstuck.envs.base import NO_ACTION, Briefing, Situation, Turn
 from unstuck.errors import InputError, unknown
 from unstuck.models.causal import CausalModel
 from unstuck.models.draws import Samples
@@ -28,8 +28,6 @@ from unstuck.models.sampler import Sampling, sample
 from unstuck.models.scorer import Query, draw_masks, score
 from unstuck.seeds import derive_seed
 
-NO_ACTION = "(no action)"
-"""Sent, at the cost of a step, when no reply could be read."""
 _REMEMBERED = 10_000
 
 

@@ -1,10 +1,9 @@
 """`unstuck play`: a person at the keyboard."""
 
-from contextlib import closing
 from pathlib import Path
 
 from unstuck.cli.display import say
-from unstuck.envs import make_env
+from unstuck.envs import open_env
 from unstuck.envs.base import Situation, Turn
 from unstuck.errors import InputError
 from unstuck.settings import Word, World
@@ -13,14 +12,14 @@ from unstuck.settings import Word, World
 class PlaySettings(World):
     task: str = "0"
     """A task's position in the split, or its id."""
-    protocol: Word = "agentboard"
-    """agentboard, r3l, or native for the simulator's own text."""
+    protocol: Word | None = None
+    """agentboard, r3l, or native for the simulator's own text. By default agentboard where there is one, or native."""
     labels: Path | None = None
-    """AgentBoard's subgoal labels, for ALFWorld's progress."""
+    """AgentBoard's subgoal labels, for the progress."""
 
 
 def play_by_hand(s: PlaySettings) -> None:
-    with closing(make_env(s.env, data=s.data, protocol=s.protocol, labels=s.labels)) as env:
+    with open_env(s.env, s) as env:
         split = s.split or env.default_split
         tasks = env.tasks(split)
         position = s.task.removeprefix(f"{split}/")

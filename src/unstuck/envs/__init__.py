@@ -1,46 +1,82 @@
-"""Environments. Nothing here imports torch."""
+"""Environments. Nothing here imports torch, and a simulator is imported only when it is asked for."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
 from hashlib import sha256
+from importlib import import_module
+from inspect import signature
 from pathlib import Path
+from typing import Any
 
-from unstuck.envs.alfworld.files import AlfWorld
-from unstuck.envs.alfworld.household import Household
 from unstuck.envs.base import Env, Task
-from unstuck.errors import InputError, unknown
+from unstuck.errors import InputError, require, unknown
 from unstuck.settings import Settings
+
+# The class, and the packages of the extra that has the environment's name.
+_BUILT_IN = {
+    "household": ("alfworld.household:Household", ()),
+    "alfworld": ("alfworld.files:AlfWorld", ()),
+    "scienceworld": ("scienceworld.env:ScienceWorld", ("scienceworld",)),
+    "babyai": ("babyai.env:BabyAI", ("minigrid",)),
+    "jericho": ("jericho.env:Jericho", ("jericho",)),
+    "webshop": ("webshop.env:WebShop", ("bm25s", "rapidfuzz")),
+    "math": ("questions.math:Math", ("math_verify",)),
+    "countdown": ("questions.countdown:Countdown", ()),
+}
+OPTIONS = ("data", "protocol", "labels", "max_steps", "question_column", "answer_column")
+
+EnvLike = str | Env | Callable[..., Any]
+"""A name, an environment, or the class or factory of one of the user's own."""
 
 
 def make_env(
-    name: str = "household",
+    name: str | Callable[..., Any] = "household",
     *,
     data: str | Path | None = None,
-    protocol: str = "agentboard",
+    protocol: str | None = None,
     labels: str | Path | None = None,
     max_steps: int | None = None,
+    question_column: str | None = None,
+    answer_column: str | None = None,
+    training: bool = False,
 ) -> Env:
-    """Build an environment. `max_steps` replaces the protocol's own step limit."""
-    if name == "alfworld":
-        return AlfWorld(data, labels, protocol, max_steps)
-    if name == "household":
-        if data is not None or labels is not None:
-            raise InputError("household is built in and takes no data or labels; for game files, use --env alfworld")
-        return Household(protocol, max_steps)
-    raise unknown("environment", name, ["household", "alfworld"])
+    """Build an environment. `max_steps` replaces the protocol's own step limit.
+
+    The default protocol is agentboard where there is one, and else native. For `training`, r3l comes first.
+    """
+    paths = {key: Path(path).expanduser() for key, path in (("data", data), ("labels", labels)) if path}
+    columns = {"question_column": question_column, "answer_column": answer_column}
+    given: dict[str, Any] = paths | {key: column for key, column in columns.items() if column}
+    protocol = protocol and protocol.strip().lower()
+    if not isinstance(name, str) or ":" in name:
+        from unstuck.envs.own.load import load_own
+
+        return load_own(name, protocol, max_steps, given)
+
+    if (key := name.strip().lower()) not in _BUILT_IN:
+        raise unknown("environment", name, [*_BUILT_IN, "module:factory"])
+    home, packages = _BUILT_IN[key]
+    require(key, *packages)
+    kind = getattr(import_module(f"{__name__}.{home.partition(':')[0]}"), home.partition(":")[2])
+    if extra := given.keys() - signature(kind).parameters.keys():
+        hint = "; for game files, use --env alfworld" if key == "household" else ""
+        raise InputError(f"{key} takes no --{min(extra).replace('_', '-')}{hint}")
+    preferred = ("r3l", "agentboard", "native")[not training :]
+    env: Env = kind(protocol or next(one for one in preferred if one in kind.protocols), max_steps, **given)
+    return env
 
 
-def open_env(env: str | Env, s: Settings) -> AbstractContextManager[Env]:
+def open_env(env: EnvLike, s: Settings, training: bool = False) -> AbstractContextManager[Env]:
     """A command's environment. One that the caller made stays open."""
-    options = s.model_dump(include={"data", "protocol", "labels", "max_steps"})
+    options = s.model_dump(include=set(OPTIONS))
     if not isinstance(env, Env):
-        return closing(make_env(env, **options))
+        return closing(make_env(env, **options, training=training))
     if clash := s.model_fields_set & options.keys() - {"max_steps"}:
         raise InputError(f"{min(clash)} belongs to make_env when the environment is given as an object")
     return nullcontext(env)
 
 
 def data_version(tasks: Sequence[Task]) -> str:
-    """Changes when the tasks do. Only generated splits are longer than the sample, and their first tasks tell."""
-    sample = [(task.id, task.goal, task.digest) for task in tasks[:10_000]]
+    """Changes when the tasks do. A split that makes its tasks on demand is told by its length and its first ones."""
+    sample = [(task.id, task.goal, task.digest) for task in (tasks if isinstance(tasks, list) else tasks[:10_000])]
     return sha256(repr((len(tasks), sample)).encode()).hexdigest()[:16]

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from unstuck.agent.episodes import MAX_STEPS, Episode, Policy, expert_policy, play
+from unstuck.agent.episodes import EXPERT_POLICY, MAX_STEPS, Episode, Policy, Script, play
 from unstuck.agent.settings import SELECTORS, AgentSettings
-from unstuck.envs import data_version, open_env
+from unstuck.envs import EnvLike, data_version, open_env
 from unstuck.envs.base import Env, Situation, Task
 from unstuck.errors import InputError, unknown
 from unstuck.evaluation.metrics import Outcome, outcome, summarize
@@ -25,7 +25,7 @@ _SMALL_MODEL = 50_000_000  # parameters
 
 @dataclass
 class _Players:
-    policies: dict[str, Policy] = field(default_factory=dict)
+    policies: dict[str, Policy | Script] = field(default_factory=dict)
     settings: Record = field(default_factory=dict)
     version: str | None = None
     batch: int = 256
@@ -33,7 +33,7 @@ class _Players:
 
 def evaluate(
     model: "str | Path | Model" = "starter-diffusion",
-    env: str | Env = "household",
+    env: EnvLike = "household",
     *,
     progress: Callable[[int, int, str], None] | None = None,
     **settings: Any,
@@ -55,10 +55,12 @@ def evaluate(
             raise InputError(f"the {split} split has {len(tasks):,} tasks; take at most {MAX_TASKS:,} with --limit")
         tasks = list(tasks)
         max_steps = s.max_steps or world.step_limit or MAX_STEPS
-        if world.describe().get("protocol") == "r3l":
+        if world.takes_replies_as_they_are:
             if set(selectors) - {"sample", EXPERT}:
                 raise InputError("the r3l protocol takes each reply as it is; use --select sample")
             selectors = selectors or ["sample"]
+        if EXPERT in selectors:
+            world.require_expert(tasks)
         players = _players(model, selectors, s, world, tasks)
         selectors = selectors or [select for select in players.policies if select != EXPERT]
         chosen = {"split": split, "limit": s.limit, "select": selectors, "seeds": seeds, "max_steps": max_steps}
@@ -90,7 +92,7 @@ def evaluate(
 def _players(
     model: "str | Path | Model", selectors: Sequence[str], s: EvalSettings, env: Env, tasks: Sequence[Task]
 ) -> _Players:
-    players = _Players({EXPERT: expert_policy(env)})
+    players = _Players({EXPERT: EXPERT_POLICY})
     if list(selectors) == [EXPERT]:
         return players
     source = locate.locate(model) if isinstance(model, str | Path) else model

@@ -23,10 +23,10 @@ class EvalSettings(Machine, AgentSettings, World):
     """Play only the split's first tasks."""
     out: Path | None = None
     """The run folder. Repeating a command with the same one resumes it."""
-    protocol: Word = "agentboard"
-    """agentboard, r3l, or native for the simulator's own text."""
+    protocol: Word | None = None
+    """agentboard, r3l, or native for the simulator's own text. By default agentboard where there is one, or native."""
     labels: Path | None = None
-    """AgentBoard's subgoal labels, for ALFWorld's progress rate."""
+    """AgentBoard's subgoal labels, for the progress rate."""
     max_steps: Count | None = None
     """An episode's step budget: by default the protocol's, or 30 where it has none."""
     batch: Count | None = None

@@ -67,8 +67,10 @@ class TrainSettings(Machine, World):
     lora: Annotated[int, Field(ge=1, le=1024)] | None = None
     """Train LoRA adapters of this rank, in place of the full weights."""
     seed: int = 0
-    protocol: Word = "r3l"
-    """r3l, agentboard or native."""
+    protocol: Word | None = None
+    """r3l, agentboard or native: by default the first of these that the environment has."""
+    labels: Path | None = None
+    """AgentBoard's subgoal labels, for an environment whose tasks come from them."""
     max_steps: Count | None = None
     """An episode's step budget: by default the protocol's, or 30 where it has none."""
 

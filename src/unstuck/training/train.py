@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unstuck.agent.episodes import Episode, play
-from unstuck.envs import data_version, open_env
+from unstuck.envs import EnvLike, data_version, open_env
 from unstuck.envs.base import Env, Task
 from unstuck.errors import CrashError, InputError
 from unstuck.models import locate
@@ -44,7 +44,7 @@ _EVAL_SEED = 12
 
 def train(
     model: str | Path = "starter-causal",
-    env: str | Env = "household",
+    env: EnvLike = "household",
     *,
     progress: Progress | None = None,
     **settings: Any,
@@ -55,7 +55,7 @@ def train(
     """
     s = TrainSettings.of(settings | {"model": model})
     method = s.resolved_method()
-    with open_env(env, s) as world:
+    with open_env(env, s, training=True) as world:
         split, watched = s.split or world.training_split, s.eval_split or world.validation_split
         if s.eval_split == split:
             raise InputError(f"eval_split is the training split, {split}; evaluation needs held-out tasks")

@@ -7,17 +7,15 @@ text and 25 steps, and ends an episode at an invalid action or at the third of o
 
 import re
 from abc import abstractmethod
-from typing import Any, NamedTuple
+from typing import ClassVar, NamedTuple
 
 from unstuck.envs.alfworld import expert, world
 from unstuck.envs.alfworld.briefing import briefing
 from unstuck.envs.alfworld.game import OLD_WORDING, Game, State
-from unstuck.envs.base import Briefing, Env, Situation, Step, Task
-from unstuck.errors import InputError, unknown
+from unstuck.envs.base import Briefing, Env, Situation, Step, Task, in_play
 
 Subgoals = tuple[re.Pattern[str], ...]
 
-STEP_LIMITS = {"native": None, "agentboard": 30, "r3l": 25}
 LIST_ACTIONS = "check valid actions"
 
 
@@ -37,12 +35,8 @@ class Episode(NamedTuple):
 
 
 class Interpreter(Env):
-    def __init__(self, protocol: str, max_steps: int | None) -> None:
-        if protocol not in STEP_LIMITS:
-            raise unknown("protocol", protocol, STEP_LIMITS)
-        self.protocol = protocol
-        self.step_limit = max_steps or STEP_LIMITS[protocol]
-        self._episode: Episode | None = None
+    protocols: ClassVar = {"native": None, "agentboard": 30, "r3l": 25}
+    _episode: Episode | None = None
 
     @abstractmethod
     def load(self, task: Task) -> tuple[Game, Subgoals | None]: ...
@@ -85,26 +79,20 @@ class Interpreter(Env):
             reached |= {i for i, subgoal in enumerate(subgoals) if subgoal.search(labelled)}
             progress = 1.0 if success else len(reached) / (len(subgoals) + 1)
         self._episode = Episode(game, subgoals, state, commands, view, reached, steps + 1, (*recent[-1:], action))
-        out_of_steps = self.step_limit is not None and steps + 1 >= self.step_limit
         over = success or reason is not None
-        return Step(text, float(success), progress, success, over, out_of_steps and not over, reason)
+        return Step(text, float(success), progress, success, over, self.out_of_steps(steps + 1) and not over, reason)
 
     def actions(self) -> list[str]:
         return sorted(self.snapshot().commands) + [LIST_ACTIONS] * (self.protocol == "agentboard")
 
     def snapshot(self) -> Episode:
-        if self._episode is None:
-            raise InputError("no episode is in play; call reset(task) first")
-        return self._episode
+        return in_play(self._episode)
 
     def restore(self, saved: Episode) -> None:
         self._episode = saved
 
     def expert(self, situation: Situation) -> tuple[str, str]:
         return expert.act(situation)
-
-    def describe(self) -> dict[str, Any]:
-        return super().describe() | {"protocol": self.protocol}
 
     def briefing(self) -> Briefing:
         game = self.snapshot().game

@@ -9,9 +9,10 @@ import numpy as np
 
 from unstuck.envs.alfworld.env import Interpreter, Subgoals
 from unstuck.envs.alfworld.game import Game
-from unstuck.envs.alfworld.labels import assign, read_labels
+from unstuck.envs.alfworld.labels import assign
 from unstuck.envs.alfworld.reader import read_game
 from unstuck.envs.base import Task
+from unstuck.envs.labels import labels_version, read_labels
 from unstuck.errors import InputError, unknown
 
 GAME_FILE = "game.tw-pddl"
@@ -21,7 +22,7 @@ _GAMES = f"*/*/{GAME_FILE}"
 class AlfWorld(Interpreter):
     default_split = "valid_unseen"
 
-    def __init__(self, data: str | Path | None, labels: str | Path | None, protocol: str, max_steps: int | None):
+    def __init__(self, protocol: str, max_steps: int | None, data: Path | None = None, labels: Path | None = None):
         super().__init__(protocol, max_steps)
         # The last is where alfworld-download puts the games when ALFWORLD_DATA is not set.
         root = Path(data or os.environ.get("ALFWORLD_DATA") or "~/.cache/alfworld").expanduser()
@@ -37,7 +38,7 @@ class AlfWorld(Interpreter):
         elif "train" not in self._splits and "valid_train" in self._splits:
             self.training_split = "valid_train"
         self.validation_split = "valid_seen" if "valid_seen" in self._splits else None
-        self._labels = None if labels is None else read_labels(Path(labels).expanduser())
+        self._labels = None if labels is None else read_labels(labels, "alfworld")
         self._subgoals: dict[str, Subgoals] = {}
 
     def tasks(self, split: str) -> list[Task]:
@@ -67,8 +68,7 @@ class AlfWorld(Interpreter):
         return game, self._subgoals.get(task.id)
 
     def describe(self) -> dict[str, Any]:
-        patterns = sorted([subgoal.pattern for subgoal in label.subgoals] for label in self._labels or ())
-        return super().describe() | {"labels": sha256(repr(patterns).encode()).hexdigest()[:16] if patterns else None}
+        return super().describe() | {"labels": labels_version(self._labels)}
 
 
 def _find_splits(root: Path) -> dict[str, Path]:

@@ -6,15 +6,14 @@ Half of the games use each of ALFWorld's two wordings.
 
 import re
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from random import Random
-from typing import overload
 
 from unstuck.envs.alfworld.env import Interpreter, Subgoals
 from unstuck.envs.alfworld.furniture import FIXED, RECEPTACLES, ROOMS, TRAITS
 from unstuck.envs.alfworld.game import NEW_WORDING, OLD_WORDING, TREATMENTS, Fact, Game, Goal, type_of
 from unstuck.envs.alfworld.reader import build_game
-from unstuck.envs.base import Task
+from unstuck.envs.base import Generated, Task
 from unstuck.errors import unknown
 
 SPLITS = {"train": 1_000_000, "test": 200}
@@ -39,7 +38,7 @@ class Household(Interpreter):
     def tasks(self, split: str) -> Sequence[Task]:
         if split not in SPLITS:
             raise unknown("split", split, SPLITS)
-        return _Tasks(split, range(SPLITS[split]))
+        return Generated(partial(_task, split), range(SPLITS[split]))
 
     def load(self, task: Task) -> tuple[Game, Subgoals]:
         rng = Random(task.id)
@@ -49,25 +48,10 @@ class Household(Interpreter):
         return build_game(sentence, goal, wording, None, names, facts), _subgoals(goal)
 
 
-class _Tasks(Sequence[Task]):
-    """Makes each task when it is asked for."""
-
-    def __init__(self, split: str, numbers: range) -> None:
-        self._split, self._numbers = split, numbers
-
-    def __len__(self) -> int:
-        return len(self._numbers)
-
-    @overload
-    def __getitem__(self, index: int) -> Task: ...
-    @overload
-    def __getitem__(self, index: slice) -> Sequence[Task]: ...
-    def __getitem__(self, index: int | slice) -> Task | Sequence[Task]:
-        if isinstance(index, slice):
-            return _Tasks(self._split, self._numbers[index])
-        task_id = f"{self._split}/{self._numbers[index]}"
-        _, goal, sentence = _draw_goal(Random(task_id))
-        return Task(task_id, sentence, goal.kind)
+def _task(split: str, number: int) -> Task:
+    task_id = f"{split}/{number}"
+    _, goal, sentence = _draw_goal(Random(task_id))
+    return Task(task_id, sentence, goal.kind)
 
 
 def _draw_goal(rng: Random) -> tuple[str, Goal, str]:

@@ -1,0 +1,202 @@
+"""Child processes for simulators that can hang or crash: started on demand, reused, and never left behind.
+
+Python's process pools would import the user's main script again, and cannot kill one call. A worker here is a fresh
+interpreter that runs this file.
+"""
+
+import faulthandler
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from importlib import import_module
+from tempfile import TemporaryDirectory
+from threading import Condition, Timer
+from typing import Any, Generic, Protocol, TypeVar
+
+from unstuck.errors import CrashError, first_line
+
+_START_SECONDS = 120
+
+
+class Stoppable(Protocol):
+    def alive(self) -> bool: ...
+
+    def stop(self) -> None:
+        """End the process at once and wait for it. Any thread may call this, and more than once."""
+
+
+Process = TypeVar("Process", bound=Stoppable)
+Result = TypeVar("Result")
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class Pool(Generic[Process]):
+    """Lends processes to threads. With a `size`, `take` waits while that many are out."""
+
+    def __init__(self, start: Callable[[], Process], size: int | None = None) -> None:
+        self._start, self._size, self._changed = start, size, Condition()
+        self._all: list[Process] = []
+        self._idle: list[Process] = []
+        self._out, self._closed = 0, False
+        self._stop = weakref.finalize(self, _stop_all, self._all)
+
+    def take(self) -> Process:
+        with self._changed:
+            self._changed.wait_for(lambda: self._size is None or self._out < self._size)
+            self._out += 1
+            process = self._idle.pop() if self._idle else None
+        try:
+            if process is not None and not process.alive():  # it died while idle, which need cost no episode
+                self._drop(process)
+                process = None
+            if process is None and not self._closed:
+                process = self._start()
+                self._all.append(process)
+            if process is None or self._closed:
+                _stop_all(self._all)
+                raise CrashError("the environment is closed")
+        except BaseException:
+            self._release()
+            raise
+        return process
+
+    def give(self, process: Process) -> None:
+        if process.alive():
+            self._idle.append(process)
+        else:
+            self._drop(process)
+        self._release()
+
+    def close(self) -> None:
+        """Stops those that are out too, which frees the threads that wait on them."""
+        self._closed = True
+        self._stop()
+
+    def _drop(self, process: Process) -> None:
+        process.stop()
+        with suppress(ValueError):  # closing got there first
+            self._all.remove(process)
+
+    def _release(self) -> None:
+        with self._changed:
+            self._out -= 1
+            self._changed.notify()
+
+
+def _stop_all(processes: list[Any]) -> None:
+    with suppress(IndexError):
+        while True:
+            processes.pop().stop()
+
+
+class Worker:
+    """Runs functions of `module`. Its working directory is its own, so that a simulator writes nothing elsewhere."""
+
+    def __init__(self, module: str) -> None:
+        self._folder = TemporaryDirectory(prefix="unstuck-", ignore_cleanup_errors=True)
+        paths = os.pathsep.join(map(os.path.abspath, sys.path))
+        self._process = subprocess.Popen(
+            [sys.executable, "-m", __name__],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            cwd=self._folder.name,
+            env=os.environ | {"PYTHONPATH": paths, "OMP_NUM_THREADS": "1"},
+        )
+        try:
+            self.call(_START_SECONDS, _load, module)  # so that no later deadline has to cover the imports
+        except BaseException:
+            self.stop()
+            raise
+
+    def call(self, seconds: float, function: Callable[..., Result], *arguments: Any) -> Result:
+        """Raises `TimeoutError` past the deadline, and `CrashError` if the worker dies or the function raises."""
+        process, request = self._process, pickle.dumps((seconds, function, arguments))
+        assert process.stdin is not None
+        assert process.stdout is not None
+        late: list[bool] = []
+
+        def give_up() -> None:
+            late.append(True)
+            process.kill()
+
+        timer = Timer(seconds, give_up)
+        timer.daemon = True
+        timer.start()
+        try:
+            process.stdin.write(request)
+            process.stdin.flush()
+            error, result = pickle.load(process.stdout)
+        except BaseException as cause:  # also an interrupt: the answer would reach the next caller
+            self.stop()
+            if not isinstance(cause, Exception):
+                raise
+            if late:
+                raise TimeoutError(f"the simulator gave no answer in {seconds:g} s") from None
+            raise CrashError(f"the simulator's process died (status {process.returncode})") from None
+        finally:
+            timer.cancel()
+        if error:
+            raise CrashError(error)
+        answer: Result = result
+        return answer
+
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def stop(self) -> None:
+        self._process.kill()
+        with suppress(OSError, ValueError), self._process:  # closes the pipes, and waits
+            pass
+        self._folder.cleanup()
+
+
+class Workers(Pool[Worker]):
+    """For calls that carry all their state, so that any worker can take any of them."""
+
+    def __init__(self, module: str) -> None:
+        super().__init__(lambda: Worker(module), min(max(cores(), 2), 16))
+
+    def call(self, seconds: float, function: Callable[..., Result], *arguments: Any) -> Result:
+        worker = self.take()
+        try:
+            return worker.call(seconds, function, *arguments)
+        finally:
+            self.give(worker)
+
+
+def _load(module: str) -> None:
+    """A module may name in `warm_up` what it otherwise does on its first call."""
+    getattr(import_module(module), "warm_up", lambda: None)()
+
+
+def _serve() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what an interrupt ends
+    requests, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    nowhere = os.open(os.devnull, os.O_RDWR)  # simulators print, and some would read
+    os.dup2(nowhere, 0)
+    os.dup2(nowhere, 1)
+    while requests.peek(1):
+        seconds, function, arguments = pickle.load(requests)
+        # If the parent is killed meanwhile, this ends a call that never would. It needs no interpreter lock.
+        faulthandler.dump_traceback_later(seconds + 2, exit=True)
+        answer: tuple[str | None, Any]
+        try:
+            answer = None, function(*arguments)
+        except Exception as error:
+            answer = f"{type(error).__name__}: {first_line(error)}", None
+        faulthandler.cancel_dump_traceback_later()
+        pickle.dump(answer, answers)
+        answers.flush()
+
+
+if __name__ == "__main__":
+    _serve()
