@@ -1,0 +1,1 @@
+"""Statistics, diagnostics and the report, from run folders."""
