@@ -169,7 +169,7 @@ def _pair(labels: dict[str, Label], stories: list[Story], data: Path) -> dict[st
         _log.warning("%d of %d labelled games have no story file: %s", len(missing), len(labels), ", ".join(missing))
     for label in labels.values():
         if not all(_bare(subgoal).strip() for subgoal in label.subgoals):
-            raise label.row.error("a subgoal has no letter or digit, so any text would earn it")
+            raise label.row.error("a subgoal has no letter a-z or digit, so any text would earn it")
     return {by_name[game].id: label for game, label in labels.items() if game in by_name}
 
 
@@ -183,4 +183,4 @@ def _one_line(text: str) -> str:
 
 
 def _bare(text: str) -> str:
-    return re.sub(r"[^a-zA-Z0-9\s]", "", text)
+    return re.sub(r"[^a-zA-Z0-9 ]", "", re.sub(r"\s", " ", text))
