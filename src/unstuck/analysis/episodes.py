@@ -38,7 +38,7 @@ class Episodes:
 
 
 def _marks(record: Record, retries: Sequence[tuple[int, ...]]) -> str:
-    """A letter for each turn: in a (l)oop, (p)rogress, a (f)ault, or (n)one of these."""
+    """A letter for each turn: in a (l)oop, (p)rogress, a (f)ault or a fatal action, or (n)one of these."""
     marks, reached = [], 0.0
     for turn in record["turns"]:
         progress = turn["progress"] or 0.0
@@ -49,6 +49,8 @@ def _marks(record: Record, retries: Sequence[tuple[int, ...]]) -> str:
     for retry in retries:
         for number in retry:
             marks[number] = "l"
+    if record["reason"] and marks and marks[-1] != "l":
+        marks[-1] = "f"
     return "".join(marks)
 
 

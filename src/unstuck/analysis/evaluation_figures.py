@@ -11,8 +11,8 @@ from matplotlib.ticker import MaxNLocator
 from numpy.typing import NDArray
 
 from unstuck.analysis.arms import Arm, Difference
+from unstuck.analysis.parts import shorten
 from unstuck.analysis.style import BAD, GOOD, INK, LOOP, MUTED, legend, panels
-from unstuck.envs.base import one_line
 from unstuck.evaluation.metrics import RATES
 
 _ENDS = {
@@ -63,7 +63,7 @@ def end_shares(counts: Sequence[Mapping[str, int]]) -> list[tuple[str, str, list
     """Each way to end that occurs, with its colour and its percentage of each of the `counts`."""
     found = {end for own in counts for end in own}
     return [
-        (one_line(end, 40), _ENDS.get(end, MUTED), [100 * own.get(end, 0) / (sum(own.values()) or 1) for own in counts])
+        (shorten(end, 40), _ENDS.get(end, MUTED), [100 * own.get(end, 0) / (sum(own.values()) or 1) for own in counts])
         for end in [*(end for end in _ENDS if end in found), *sorted(found - _ENDS.keys())]
     ]
 
@@ -121,7 +121,7 @@ def by_kind(arms: Sequence[Arm], kinds: Sequence[str]) -> Figure:
             rows = np.arange(len(kinds)) - 0.4 + (number + 0.5) * thickness
             ax.barh(rows, 100 * values, thickness, color=arm.colour, label=arm.label)
         _scale(ax, rate)
-        _name_rows(ax, [one_line(kind, 40) for kind in kinds])
+        _name_rows(ax, [shorten(kind, 40) for kind in kinds])
     legend(figure, axes)
     return figure
 
@@ -143,7 +143,7 @@ def _by_temperature(lines: Sequence[Sequence[Arm]]) -> Figure:
             ordered = sorted(line, key=lambda arm: arm.temperature or 0)
             x, y = np.array([(arm.temperature, arm.result[f"{rate}_rate"]) for arm in ordered], float).T
             label = f"{line[0].select} · {', '.join(arm.run.name for arm in ordered)}"
-            ax.plot(x, 100 * y, "o-", color=line[0].colour, label=one_line(label, 80), clip_on=False)
+            ax.plot(x, 100 * y, "o-", color=line[0].colour, label=shorten(label, 80), clip_on=False)
         ax.set(title=f"{rate.capitalize()}, %", xlabel="temperature", ylim=(0, None if rate == "retry" else 100))
     legend(figure, axes)
     return figure

@@ -7,19 +7,20 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import combinations
 
-from unstuck.agent.settings import AgentSettings
 from unstuck.analysis import evaluation_figures as figures
 from unstuck.analysis.arms import Arm, Difference
-from unstuck.analysis.parts import Cell, Chart, Column, Section, Table, percent
+from unstuck.analysis.parts import Cell, Chart, Column, Section, Table, percent, shorten
 from unstuck.analysis.published import beside_evaluations
 from unstuck.analysis.runs import Run
 from unstuck.analysis.style import colour
 from unstuck.evaluation.metrics import RATES, Outcome, mean, summarize
+from unstuck.evaluation.settings import EvalSettings
 from unstuck.runs.folder import Record
 
-_OF_THE_PLAYER = {*AgentSettings.model_fields, "dtype", "select", "seeds", "limit"}
+_OF_THE_PLAYER = EvalSettings.model_fields.keys() - {"env", "protocol", "split", "max_steps", "labels"}
+_PROGRESS = {"subgoals": "Progress is a share of the subgoals. ", "score": "Progress is a share of the top score. "}
 _ONE_CANDIDATE = ("sample", "one-pass", "expert")
-_LOOPS = 4  # shown for each selector
+_LOOPS = 3  # shown for each selector
 _MOST_KINDS = 30  # that a figure has room for
 
 
@@ -32,7 +33,7 @@ def evaluation_sections(runs: Sequence[Run]) -> Iterator[Section]:
     for group in alike.values():
         played = [(run, select, tally) for run in group for select, tally in run.tallies.items() if tally.outcomes]
         arms = [
-            Arm(run, select, tally, f"{select} · {run.name}" if len(group) > 1 else select, colour(number))
+            Arm(run, select, tally, f"{select} · {shorten(run.name, 40)}" if len(group) > 1 else select, colour(number))
             for number, (run, select, tally) in enumerate(played)
         ]
         s, tasks = group[0].settings, len({one.task for arm in arms for one in arm.tally.outcomes})
@@ -47,10 +48,10 @@ def _parts(arms: Sequence[Arm], runs: Sequence[Run]) -> list[Table | Chart | Non
     differences = [Difference(ours, theirs, _difference(ours, theirs)) for theirs, ours in _pairs(arms)]
     differences = [one for one in differences if one.rates["success"]]
     kinds = sorted({kind for arm in arms for kind in arm.kinds})
-    progress = "the top score" if arms[0].run.config.get("progress_name") == "score" else "the subgoals"
+    progress = _PROGRESS.get(arms[0].run.config.get("progress_name", "subgoals"), "")
     rates = (
-        f"Bars are means over seeds, and dots are the seeds. Progress is a share of {progress}. The retry rate is "
-        "retries divided by the step budget. Crashed episodes are in no rate."
+        f"Bars are means over seeds, and dots are the seeds. {progress}The retry rate is retries divided by the "
+        "step budget."
     )
     paired = "Means over tasks of the difference on each, with 95% bootstrap intervals that resample whole tasks."
     by_step = "An episode that has ended keeps its last value. Loops are counted among the episodes still in play."
@@ -59,11 +60,11 @@ def _parts(arms: Sequence[Arm], runs: Sequence[Run]) -> list[Table | Chart | Non
         Chart("Rates", rates, partial(figures.rates, arms)),
         Chart("How episodes end", "", partial(figures.ends, arms)),
         Chart("Step by step", by_step, partial(figures.by_step, arms)),
+        Chart("Paired differences", paired, partial(figures.differences, differences)) if differences else None,
         _loops(arms),
         _ways_out(arms),
         _results(arms),
         beside_evaluations(arms, runs),
-        Chart("Paired differences", paired, partial(figures.differences, differences)) if differences else None,
         _differences(differences),
         Chart("By task type", "", partial(figures.by_kind, arms, kinds)) if 1 < len(kinds) <= _MOST_KINDS else None,
         _by_kind(arms, kinds) if len(kinds) > 1 else None,
@@ -122,7 +123,8 @@ def _results(arms: Sequence[Arm]) -> Table | None:
         ]
         for arm in arms
     ]
-    return Table.of("Results", "sd is the standard deviation over seeds.", columns, rows)
+    note = "Crashed episodes are errors, and in no rate. With several seeds, sd is the standard deviation over them."
+    return Table.of("Results", note, columns, rows)
 
 
 def _differences(differences: Sequence[Difference]) -> Table | None:
@@ -150,7 +152,13 @@ def _by_kind(arms: Sequence[Arm], kinds: Sequence[str]) -> Table | None:
 def _loops(arms: Sequence[Arm]) -> Table | None:
     columns = [Column("selector"), Column("repeats"), Column("and sees, for example")]
     rows: list[list[Cell]] = [
-        [arm.label, " ⇄ ".join(actions), loop.observation, loop.retries, loop.episodes]
+        [
+            arm.label,
+            " ⇄ ".join(shorten(action, 100) for action in actions),
+            loop.observation,
+            loop.retries,
+            loop.episodes,
+        ]
         for arm in arms
         for actions, loop in sorted(arm.tally.loops.items(), key=lambda item: (-item[1].retries, item[0]))[:_LOOPS]
     ]
@@ -165,7 +173,7 @@ def _ways_out(arms: Sequence[Arm]) -> Table | None:
         for arm in arms
         if arm.select not in _ONE_CANDIDATE and (turns := arm.tally.looping.total())
     ]
-    note = "Where nothing else was proposed, no selector can help: raise --temperature or --proposals, or train."
+    note = "Where nothing else was proposed, no selector can help: the model or its sampling has to change."
     return Table.of("Was there a way out?", note, columns, rows)
 
 

@@ -13,7 +13,7 @@ from unstuck.analysis.style import render, styled
 from unstuck.envs.base import one_line
 
 Cell = str | int | float | None
-_LONGEST_CELL = 300
+_LONGEST_CELL = 300  # characters
 
 
 class Column(NamedTuple):
@@ -39,7 +39,7 @@ class Table:
         return [[_show(cell, column.form) for cell, column in zip(row, self.columns, strict=True)] for row in self.rows]
 
     def csv(self) -> str:
-        """Numbers are not rounded. The byte order mark tells a spreadsheet that this is UTF-8."""
+        """Numbers keep 12 digits. The byte order mark tells a spreadsheet that this is UTF-8."""
         file = StringIO()
         rows = [[column.name for column in self.columns], *self.rows]
         csv.writer(file).writerows([_for_spreadsheet(cell) for cell in row] for row in rows)
@@ -78,14 +78,19 @@ def percent(share: float | None) -> float | None:
     return None if share is None else 100 * share
 
 
+def shorten(text: str, most: int) -> str:
+    """One printable line, which says so if it was cut."""
+    return one_line(text, most) + "…" * (len(text.strip()) > most)
+
+
 def _show(cell: Cell, form: str) -> str:
     if cell is None:
         return "–"
-    return one_line(cell, _LONGEST_CELL) if isinstance(cell, str) else format(cell, form)
+    return shorten(cell, _LONGEST_CELL) if isinstance(cell, str) else format(cell, form)
 
 
 def _for_spreadsheet(cell: Cell) -> Cell:
     if not isinstance(cell, str):
         return float(f"{cell:.12g}") if isinstance(cell, float) else cell
-    text = one_line(cell, _LONGEST_CELL)
+    text = shorten(cell, _LONGEST_CELL)
     return "'" + text if text.startswith(("=", "+", "-", "@")) else text  # or it would be run as a formula

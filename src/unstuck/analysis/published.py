@@ -1,5 +1,6 @@
 """The papers' figures, beside runs with the same model, environment, protocol, split and selector or method."""
 
+import re
 import tomllib
 from collections.abc import Sequence
 from functools import cache
@@ -25,6 +26,8 @@ def beside_evaluations(arms: Sequence[Arm], runs: Sequence[Run]) -> Table | None
         if found := _find("reflect-reverse", run.model, arm.select, s, s["split"]):
             (success, progress), departures = found
             ours = [percent(arm.result[f"{rate}_rate"]) for rate in ("success", "progress")]
+            if run.config.get("progress_name", "subgoals") != "subgoals" or ours[1] is None:
+                ours[1], departures = None, [*departures, "no subgoal labels"]
             selected.append([arm.label, ours[0], success, ours[1], progress, ", ".join(departures + _cut(run))])
         training = trainings.get(Path(run.model).expanduser().resolve()) if run.model else None
         if arm.select != "sample" or (training and not _trained_as_published(training, s["env"])):
@@ -72,15 +75,21 @@ def _find(name: str, model: str, row: str, s: Record, split: str | None) -> tupl
         return None
     column = paper["benchmarks"].index(benchmark)
     figure = rows[row][column]
-    if split != paper["splits"][column] or (isinstance(figure, float) and isnan(figure)):
+    if not re.fullmatch(paper["splits"][column], split or "") or (isinstance(figure, float) and isnan(figure)):
         return None
-    return figure, [f"a budget of {s['max_steps']} steps"] * (s["max_steps"] != paper["max_steps"][column])
+    departures = {
+        f"a budget of {s['max_steps']} steps": s["max_steps"] != paper["max_steps"][column],
+        f"{s.get('products')} products": benchmark == "webshop" and s.get("products", 0) < 1_000_000,
+        "its own 300 problems": benchmark == "dapo",
+    }
+    return figure, [departure for departure, holds in departures.items() if holds]
 
 
 def _trained_as_published(training: Run, env: str) -> bool:
     s = training.settings
-    on_dapo = env != "math" or s.get("benchmark") == "dapo"
-    return (s["env"], s["protocol"], s["split"]) == (env, "r3l", "train") and on_dapo
+    if (s["env"], s["protocol"]) != (env, "r3l"):
+        return False
+    return bool(s.get("benchmark") == "dapo" if env == "math" else s["split"] in ("train", "r3l_train"))
 
 
 def _cut(run: Run) -> list[str]:

@@ -56,7 +56,7 @@ def report(
         if folder:
             _export(files, folder)
         _write(target, opened, rendered, episodes, files)
-    except (PermissionError, NotADirectoryError, FileExistsError) as error:
+    except (PermissionError, NotADirectoryError, IsADirectoryError, FileExistsError) as error:
         raise InputError(f"cannot write to {error.filename}: {error.strerror}") from None
     return target
 
@@ -100,9 +100,15 @@ def _settings(runs: Sequence[Run]) -> Table | None:
         for run in runs
     ]
     names = dict.fromkeys(name for own in flat for name in own)
-    rows = [[name, *("" if own.get(name) is None else str(own[name]) for own in flat)] for name in names]
+    rows = [[name, *(_setting(own.get(name)) for own in flat)] for name in names]
     columns = [Column("setting"), *(Column(run.name) for run in runs)]
     return Table.of("Settings", "", columns, [row for row in rows if any(row[1:])])
+
+
+def _setting(value: object) -> str:
+    if isinstance(value, dict):
+        value = [f"{key}: {own}" for key, own in value.items()]
+    return "" if value is None else ", ".join(map(str, value)) if isinstance(value, list) else str(value)
 
 
 def _render(section: Section, forms: Sequence[str], files: dict[str, bytes]) -> list[tuple[str, Table | Chart]]:

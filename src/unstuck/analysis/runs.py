@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from unstuck.analysis.episodes import Episodes
+from unstuck.analysis.parts import shorten
 from unstuck.envs.base import one_line
 from unstuck.errors import InputError
 from unstuck.evaluation.metrics import Outcome, outcome, retry_turns
@@ -55,8 +56,8 @@ class Tally:
         for retry in retries:
             self.looping.update(retry)
             self.cornered += sum(len(turns[number]["candidates"]) < 2 for number in retry)
-            actions = tuple(sorted(turns[number]["action"][:140] for number in retry))
-            loop = self.loops.setdefault(actions, Loop(turns[retry[-1]]["observation"][:140]))
+            actions = tuple(sorted(turns[number]["action"] for number in retry))
+            loop = self.loops.setdefault(actions, Loop(shorten(turns[retry[-1]]["observation"], 64)))
             loop.retries += 1
             loop.episodes += actions not in seen
             seen.add(actions)

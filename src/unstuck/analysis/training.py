@@ -17,8 +17,10 @@ from unstuck.analysis.published import beside_training, method_name
 from unstuck.analysis.runs import Run
 from unstuck.analysis.style import colour, legend, panels
 from unstuck.evaluation.metrics import mean
+from unstuck.training.settings import SftSettings, TrainSettings
 
-_RULES = ("env", "benchmark", "split", "protocol", "max_steps", "protocols", "kind", "labels_version")
+_RULES = {"env", "split", "protocol", "protocols", "max_steps", "labels", "kind"}
+_OF_THE_LEARNER = {*TrainSettings.model_fields, *SftSettings.model_fields} - _RULES
 _TITLES = {
     "train": {
         "reward": "Reward of base episodes",
@@ -41,24 +43,27 @@ def training_sections(runs: Sequence[Run]) -> Iterator[Section]:
     for run in runs:
         if run.command != "eval" and (run.steps or run.evaluations):
             data = [run.config["versions"].get(key) for key in ("data", "held_out")]
-            alike[json.dumps([run.command, *data, *map(run.settings.get, _RULES)])].append(run)
+            rules = {key: value for key, value in run.settings.items() if value and key not in _OF_THE_LEARNER}
+            alike[json.dumps([run.command, data, rules], sort_keys=True)].append(run)
     for group in alike.values():
         s = group[0].settings
-        title = f"{group[0].command} · {s['env']} · {s['split']}"
         if group[0].command == "sft":
-            yield Section(title, "", [Chart("Curves", "", partial(_curves, group, "step")), _lessons(group)])
+            about = f"Examples from {group[0].config['sources'].get('data') or s['env']}."
+            yield Section("SFT", about, [Chart("Curves", "", partial(_curves, group, "step")), _lessons(group)])
             continue
         note = "Base episodes are played without guidance. Tokens generated include reflections and retries."
         axes = ("step", "tokens")
         charts = [Chart("Curves", note, partial(_curves, group, axis), axis) for axis in axes]
         charts += [
-            Chart(f"Failures and pivots of {run.name}", "", partial(_failures, run, axis), axis)
+            Chart(f"Base episodes of {run.name}", "", partial(_failures, run, axis), axis)
             for run in group
             if run.steps
             for axis in axes
         ]
-        about = f"{s['protocol']} protocol, at most {s['max_steps']} steps."
-        yield Section(title, about, [_results(group), *charts, _reflections(group), beside_training(group)])
+        about = f"{s['split']} split, {s['protocol']} protocol, at most {s['max_steps']} steps."
+        yield Section(
+            f"Training on {s['env']}", about, [_results(group), *charts, _reflections(group), beside_training(group)]
+        )
 
 
 def curve(run: Run, name: str) -> dict[int, float]:
@@ -93,7 +98,7 @@ def _curves(runs: Sequence[Run], axis: str) -> Figure:
     titles = _TITLES[runs[0].command]
     curves = {name: [curve(run, name) for run in runs] for name in titles}
     shown = [name for name in titles if any(curves[name])] or list(titles)[:1]
-    figure, axes = panels(len(shown), height=2.4)
+    figure, axes = panels(len(shown), height=2.55)
     for ax, name in zip(axes, shown, strict=True):
         for number, (run, points) in enumerate(zip(runs, curves[name], strict=True)):
             at = places(run, axis)
@@ -127,12 +132,12 @@ def _failures(run: Run, axis: str) -> Figure:
     for end, shade, shares in end_shares(ends):
         axes[0].stairs(below + shares, edges, baseline=below, fill=True, color=shade, label=end, linewidth=0)
         below = below + shares
-    axes[0].set(title="How base episodes end, %", ylim=(0, 100))
+    axes[0].set(title="How they end, %", ylim=(0, 100))
     if pivots.size:
         shares_of_retries = 100 * pivots / np.maximum(pivots.sum(0), 1)
         mesh = axes[1].pcolormesh(edges, np.arange(len(pivots) + 1) - 0.5, shares_of_retries, cmap="Blues", vmin=0)
         figure.colorbar(mesh, label="% of retries").outline.set_visible(False)
-        axes[1].set(title="Where retries begin", ylabel="pivot, turn")
+        axes[1].set(title="Where their retries begin", ylabel="pivot, turn")
         axes[1].yaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
     for ax in axes:
         ax.margins(x=0)
@@ -155,13 +160,9 @@ def _results(runs: Sequence[Run]) -> Table | None:
     rows: list[list[Cell]] = []
     for run in runs:
         first, last = (run.evaluations[0], run.evaluations[-1]) if run.evaluations else ({}, {})
-        rows.append(
-            [
-                *(run.name, run.model, method_name(run), len(run.steps), last.get("episodes")),
-                *(percent(first.get("success_rate")), percent(last.get("success_rate")), last.get("step")),
-                *(_total(run, key) for key in totals.values()),
-            ]
-        )
+        row: list[Cell] = [run.name, run.model, method_name(run), len(run.steps), last.get("episodes")]
+        row += [percent(first.get("success_rate")), percent(last.get("success_rate")), last.get("step")]
+        rows.append(row + [_total(run, key) for key in totals.values()])
     return Table.of("Results", "", columns + [Column(name, ",") for name in totals], rows)
 
 
@@ -173,13 +174,17 @@ def _reflections(runs: Sequence[Run]) -> Table | None:
         "successes retried": "retried_successes",
         "retries that diverged": "diverged",
     }
-    rows = [[run.name, *(_total(run, key) for key in totals.values())] for run in runs if _reflects(run)]
+    rows: list[list[Cell]] = [
+        [run.name, *(_total(run, key) for key in totals.values())] for run in runs if _reflects(run)
+    ]
     return Table.of("Reflections", "", [Column("run"), *(Column(name, ",") for name in totals)], rows)
 
 
 def _lessons(runs: Sequence[Run]) -> Table | None:
     columns = [Column("run"), Column("from"), Column("steps", ","), Column("first loss", ".3f")]
-    rows = [[run.name, run.model, len(run.steps), run.steps[0]["loss"], run.steps[-1]["loss"]] for run in runs]
+    rows: list[list[Cell]] = [
+        [run.name, run.model, len(run.steps), run.steps[0]["loss"], run.steps[-1]["loss"]] for run in runs
+    ]
     return Table.of("Results", "", [*columns, Column("last loss", ".3f")], rows)
 
 

@@ -7,7 +7,7 @@ const rows = JSON.parse($("#rows").textContent).map((row, id) => Object.assign(r
 const CHUNK = Number($("#rows").dataset.chunk);
 const PAGE = 100;
 const FILTERS = { run: "runs", select: "selectors", kind: "task types", end: "endings", seed: "seeds", step: "steps" };
-const parsed = new Promise((resolve) => addEventListener("DOMContentLoaded", resolve));
+const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 const state = { forks: false, found: [], listed: PAGE, search: 0, open: null };
 
 function el(name, ...children) {
@@ -19,8 +19,9 @@ function el(name, ...children) {
 }
 
 async function unpack(chunk) {
-  await parsed;
-  const text = atob($(`#chunk-${chunk}`).textContent);
+  const held = () => document.getElementById(`chunk-${chunk}`);
+  while (document.readyState === "loading" && !held()?.nextSibling) await pause(20); // a large file is still being read
+  const text = atob(held().textContent);
   const bytes = new Uint8Array(text.length);
   for (let i = 0; i < text.length; i++) bytes[i] = text.charCodeAt(i);
   return new Response(new Response(bytes).body.pipeThrough(new DecompressionStream("deflate"))).json();
@@ -86,7 +87,7 @@ async function find() {
       state.found.push(...own.filter((row) => mentions(row, episodes[row.id % CHUNK], words)));
       if (performance.now() - drawn > 300) {
         list(true);
-        await new Promise((resolve) => setTimeout(resolve)); // lets the page paint, and take keys
+        await pause(0); // lets the page paint, and take keys
         if (search !== state.search) return;
         drawn = performance.now();
       }
@@ -134,16 +135,24 @@ async function show(row) {
   const [episode, second] = await Promise.all((base && retry ? [base, retry] : [row]).map(load));
   if (state.open !== row) return;
   const others = row.role ? [] : alike(["task", "seed", "goal"]).filter((other) => other !== row);
-  const page = el(
-    "div",
+  const head = el(
+    "div.head",
     el("h2", marked(episode.goal || row.task)),
-    el("p.facts", el("span.muted", place(row)), el("span.muted", row.kind), second ? [] : result(episode)),
+    el("p.facts", el("span.muted", place(row), row.kind && ` · type ${row.kind}`), second ? [] : result(episode)),
     others.length > 0 && el("p.facts", el("span.muted", "The same task and seed:"), others.map(jump)),
-    el("p.text.opening", marked(episode.opening)),
-    second ? fork(episode, second) : [...turns(episode, 0), review(episode)],
+    !second && el("div.strip", [...row.marks].map(stop)),
   );
-  $("#episode").replaceChildren(page);
-  $("#episode").scrollTop = 0;
+  const played = second ? fork(episode, second) : [...turns(episode, 0), review(episode)];
+  $("#episode").replaceChildren(head, el("div.story", el("p.text.opening", marked(episode.opening)), played));
+  // It opens at what the reader came for, with the two turns that led there.
+  const point = $(".story mark")?.closest(".turn, .review, .opening") ?? $(".pivot") ?? $(".story .looped");
+  const lead = $$(".story .turn").filter((one) => one.offsetTop < point?.offsetTop).at(-2);
+  $(".story").scrollTop = lead?.offsetTop ?? 0;
+}
+
+function stop(mark, number) {
+  const onclick = () => ($(".story").scrollTop = $$(".story .turn")[number].offsetTop);
+  return Object.assign(el("button", el(`i.${mark}`, number)), { onclick, title: `turn ${number}` });
 }
 
 const jump = (row) => Object.assign(el("button", `${row.select} · ${row.run} (${row.end})`), { onclick: () => show(row) });
@@ -229,7 +238,7 @@ function candidates({ actions }, { action, candidates: own, votes, scores, proba
 
 function marked(text) {
   if (!text || !query()) return text;
-  const words = new RegExp(`(${query().replace(/[^\w\s]/g, (sign) => (sign < "\x7f" ? `\\${sign}` : sign))})`, "i");
+  const words = new RegExp(`(${query().replace(/[\\^$.*+?()[\]{}|]/g, "\\$&")})`, "i");
   return text.split(words).map((part, i) => (i % 2 ? el("mark", part) : part));
 }
 
