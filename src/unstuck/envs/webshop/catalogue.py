@@ -64,7 +64,7 @@ def _cached(files: Files) -> Path:
     if folder.is_dir():
         return folder
     if (size := files.products.stat().st_size) > _SLOW_BYTES:
-        notice = "indexing %s (%.1f GB) into %s; this is done once, and takes a minute or two for each GB"
+        notice = "indexing %s (%.1f GB) into %s; this is done once, and takes about a minute for each GB"
         logging.getLogger(__name__).warning(notice, files.products, size / 1e9, home)
     try:
         home.mkdir(parents=True, exist_ok=True)
