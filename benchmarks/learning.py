@@ -17,7 +17,7 @@ class Mixed(AlfWorld):
     """One training task in eight is a real game. The 200 real ones alone would be learnt by heart."""
 
     def __init__(self, data):
-        super().__init__(data, None, "r3l", None)
+        super().__init__("r3l", None, data and Path(data))
         self.training_split, self.household = "mixed", unstuck.make_env("household", protocol="r3l")
 
     def tasks(self, split):

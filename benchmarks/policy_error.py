@@ -15,14 +15,16 @@ import torch
 import unstuck
 from benchmarks import hardware
 from unstuck.agent.selection import policy
+from unstuck.agent.speaker import Question
 from unstuck.envs.base import Briefing
 from unstuck.models.scorer import MASKS, draw_masks, score
+from unstuck.training.coach import Coach
 from unstuck.training.demonstrations import Demonstrations
 
 
 def states(agent, env, split):
     """A trained agent's own distinct proposals; for another model, the expert's action and 1 to 4 other valid ones."""
-    rng, data = Random(0), Demonstrations([env], env.tasks(split), slips=0.15, goal_share=0, decoys=0)
+    rng, data = Random(0), Demonstrations(Coach([env], env.tasks(split), slips=0.15), goal_share=0, decoys=0)
     proposer = unstuck.Agent(agent.model, "uniform")
     for number in count():
         situation, advice = rng.choice(list(islice(data.moments(number), 8)))
@@ -64,7 +66,7 @@ def main():
     network, errors, lengths = agent.model.network, {}, []
     print(f"{args.model}, {network.module.dtype}; {hardware()}")
     for number, (situation, candidates) in enumerate(islice(states(agent, env, split), args.states)):
-        queries, seed = agent.queries(situation, candidates, 0), 100 * number
+        queries, seed = agent.speaker.queries(Question(situation, candidates, 0), "goal"), 100 * number
         lengths.append(len(queries[0].ids))
         reference = estimate(network, queries, 192, seed, exact=True)
         policies = {

@@ -169,7 +169,7 @@ def our_step(args, method):
     settings = TrainSettings(method=method, group=args.episodes, kl=0, reply_tokens=SAMPLED, max_steps=args.turns)
     trainer = Trainer(model, Scripted(), settings, torch.bfloat16)
     model.network.traits = replace(model.network.traits, stop_ids=())
-    conversation = trainer.agent.prompter
+    conversation = trainer.agent.speaker.prompter
     conversation.markers, conversation._system = Markers(), lambda _: ()
     conversation._message = lambda scene: tuple(tokens(scene.observation, int(scene.observation.split()[1])))
     if method == "r3l":

@@ -8,12 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from unstuck.agent.agent import Agent as Agent
+    from unstuck.analysis.diagnose import diagnose as diagnose
+    from unstuck.analysis.report import report as report
     from unstuck.envs import make_env as make_env
     from unstuck.errors import DivergenceError as DivergenceError
     from unstuck.errors import InputError as InputError
     from unstuck.evaluation.evaluate import evaluate as evaluate
     from unstuck.evaluation.metrics import count_retries as count_retries
     from unstuck.models.load import load_model as load_model
+    from unstuck.models.server import Server as Server
     from unstuck.training.advantages import advantages as advantages
     from unstuck.training.sft import sft as sft
     from unstuck.training.train import train as train
@@ -24,11 +27,14 @@ _HOMES = {
     "Agent": "agent.agent",
     "DivergenceError": "errors",
     "InputError": "errors",
+    "Server": "models.server",
     "advantages": "training.advantages",
     "count_retries": "evaluation.metrics",
+    "diagnose": "analysis.diagnose",
     "evaluate": "evaluation.evaluate",
     "load_model": "models.load",
     "make_env": "envs",
+    "report": "analysis.report",
     "sft": "training.sft",
     "train": "training.train",
 }

@@ -1,7 +1,7 @@
 """Settings are flat, typed and closed: the same names serve as keywords, as flags and as keys of a TOML file."""
 
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints, ValidationError
 
@@ -54,6 +54,22 @@ class Machine(Settings):
     """cpu, cuda, cuda:N or mps. By default, the best one present."""
 
 
+class Serving(Settings):
+    served_model: str | None = None
+    """The model's name on the server, where --model is an address and the server has several."""
+    concurrency: Annotated[int, Field(ge=1, le=1000)] = 16
+    """Requests to the server at once."""
+    timeout: Annotated[float, Field(gt=0)] = 300
+    """Seconds that a request may take before it is sent again."""
+
+
+class Tracked(Settings):
+    track: (
+        Annotated[Literal["tensorboard", "wandb", "trackio"], BeforeValidator(lambda name: str(name).lower())] | None
+    ) = None
+    """Also send the run's figures there."""
+
+
 class World(Settings):
     env: Annotated[str, AfterValidator(lambda name: name.strip() if ":" in name else name.strip().lower())] = (
         "household"
@@ -62,7 +78,7 @@ class World(Settings):
     data: Path | None = None
     """The environment's data: a folder or a file. For math and countdown, also a data set on the hub."""
     split: str | None = None
-    """Which of the environment's task sets. By default its test split, and for training its training split."""
+    """A task set, or a part such as train[300:]. By default the test split, and for training the training split."""
     question_column: str | None = None
     """The task file's column of questions, or of Countdown's numbers, if it has an unusual name."""
     answer_column: str | None = None

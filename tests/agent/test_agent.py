@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from tests.tiny import FAMILIES, write_checkpoint
 from unstuck import Agent, InputError, make_env
-from unstuck.agent import agent as agent_module
+from unstuck.agent import local
 from unstuck.agent.episodes import EXPERT_POLICY, Episode, play
 from unstuck.agent.selection import match
 from unstuck.agent.settings import SELECTORS
@@ -31,7 +31,7 @@ def script(starter, monkeypatch):
     def set_replies(*texts):
         replies = (list(starter.chat.encode(text)) for text in texts)
         monkeypatch.setattr(
-            agent_module,
+            local,
             "sample",
             lambda _, __, seeds, *___: [Samples([next(replies) for _ in own], 1) for own in seeds],
         )

@@ -73,7 +73,7 @@ def test_a_reply_keeps_the_ids_that_were_sampled():
     first = episode(agent, Talker("a", "b", "c")).decisions[0]
     assert len(agent.model.chat.encode("hello")) == 1
     assert first.thought == "hello"
-    assert first.reply != agent.prompter.reply(Reply("hello", "wait"))
+    assert first.reply != agent.speaker.prompter.reply(Reply("hello", "wait"), Briefing())
     assert prompts[1][: len(prompts[0]) + len(first.reply)] == [*prompts[0], *first.reply]
 
 
@@ -84,19 +84,19 @@ def test_each_prompt_is_what_the_template_would_render(template):
     played = episode(agent, Talker("a", "b", "c", "d"))
     assert [decision.action for decision in played.decisions] == ["wait"] * 3
     tokenizer = agent.model.chat.tokenizer
-    messages = [{"role": "system", "content": agent.prompter.layout.system(Briefing())}]
+    messages = [{"role": "system", "content": agent.speaker.prompter.layout.system(Briefing())}]
     for prompt, situation in zip(prompts, played.situations, strict=True):
         text = tokenizer.decode(prompt)
         messages.append({"role": "user", "content": text.rpartition("user\n")[2].partition("<|im_end|>")[0]})
         assert text == tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-        assert agent.prompter.prompt(situation) == prompt  # which is what the trainer asks for
+        assert agent.speaker.prompter.prompt(situation) == prompt  # which is what the trainer asks for
         messages.append({"role": "assistant", "content": REPLY})
 
 
 def test_smollm2s_template_with_guidance(from_hub):
     model = from_hub("HuggingFaceTB/SmolLM2-135M-Instruct")
     situation = Situation("win", "a", (Turn("wait", "<|im_end|>b", "hm"),), guidance=Guidance(1, "REVIEW", "advice"))
-    ids = Agent(model).prompter.prompt(situation)
+    ids = Agent(model).speaker.prompter.prompt(situation)
     parts = model.chat.tokenizer.decode(ids).split("<|im_start|>")[1:]
     assert [part.partition("\n")[0] for part in parts] == ["system", "user", "assistant", "user", "system", "assistant"]
     assert "REVIEW" in parts[4]
@@ -157,7 +157,7 @@ def test_even_random_weights_reflect_in_valid_json_with_a_pivot_in_range(fresh):
     write_causal("model", context=8192)
     agent, env = Agent("model"), Talker(*"abcdefghijklm")
     played = [next(play(env, EXPERT_POLICY, [Episode(Task("0", "win"), n)], n % 12 + 1, 1)) for n in range(36)]
-    reviews = Reviewer(agent.model, agent.prompter, 230, 1.0, fresh).reflect(played)
+    reviews = Reviewer(agent.model, agent.speaker.prompter, 230, 1.0, fresh).reflect(played)
     assert {review.reflection.trajectory_outcome for review in reviews} == {
         "success",
         "success_but_inefficient",
@@ -166,7 +166,7 @@ def test_even_random_weights_reflect_in_valid_json_with_a_pivot_in_range(fresh):
     for one, review in zip(played, reviews, strict=True):
         assert json.loads(review.text)["retry_from_step"] in (None, *range(len(one.decisions)))
         assert review.reply[-1] in (1, 2)
-        context = agent.prompter.prompt(one.situations[-1])
+        context = agent.speaker.prompter.prompt(one.situations[-1])
         assert (review.prompt[: len(context)] == context) != fresh
         assert f"Step {len(one.decisions) - 1}: wait" in agent.model.chat.decode(review.prompt)
 
@@ -175,7 +175,7 @@ def test_an_episode_that_is_not_whole_in_its_context_is_reviewed_from_a_log():
     write_causal("model", context=3000)
     end = Situation("win", "first", tuple(Turn("wait", f"seen {i} " + "x" * 900) for i in range(6)))
     for settings, situation in [({}, end), ({"turns": 1}, replace(end, history=(Turn("wait", "seen 0"),) * 3))]:
-        conversation = Agent("model", **settings).prompter
+        conversation = Agent("model", **settings).speaker.prompter
         ids = conversation.request(situation, "It is over.", 300, fresh=False)
         assert len(ids) <= 2700
         assert all(part in conversation.chat.decode(ids) for part in ("You review", "first", "seen 0", "It is over."))

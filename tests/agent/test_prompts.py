@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from tests.tiny import write_checkpoint
 from unstuck import Agent, InputError, load_model, make_env
 from unstuck.agent.layouts import LAYOUTS, Reply
+from unstuck.agent.speaker import SPANS, Question
 from unstuck.envs.base import Briefing, Situation, Turn
 
 GOAL = "put a clean mug in desk."
@@ -20,7 +21,7 @@ def model(tmp_path_factory):
 
 
 def render(agent, situation, scoring=False):
-    ids, (start, end) = agent.prompter.prompt(situation, scoring)
+    ids, (start, end) = agent.speaker.prompter.prompt(situation, scoring)
     assert len(ids) + agent.settings.reply_tokens <= agent.model.network.traits.context
     assert agent.model.chat.decode(ids[start:end]) == f" {situation.goal}"
     return agent.model.chat.decode(ids)
@@ -59,7 +60,7 @@ def test_the_goal_is_nowhere_else_in_a_scored_context(model, prompt, select):
         )
         briefing = Briefing("Rules.", goal, "A room.", (Turn("look", "Nothing.", f"I must {goal}"),))
         situation = Situation(goal, f"Your task is to: {goal}", history, ("look", goal), briefing)
-        (query,) = Agent(model, select, prompt=prompt).queries(situation, ["look"], 0)
+        (query,) = Agent(model, prompt=prompt).speaker.queries(Question(situation, ["look"], 0), SPANS[select])
         return model.chat.decode(list(query.ids)).split(goal)
 
     first, second = scored(GOAL), scored("heat some egg, and eat it.")
@@ -70,7 +71,7 @@ def test_the_goal_is_nowhere_else_in_a_scored_context(model, prompt, select):
 
 def test_reverse_scores_the_goal_and_forward_the_action(model):
     for select, expected in (("reverse", [f" {GOAL}"] * 2), ("forward", [" look", " go to desk 1"])):
-        queries = Agent(model, select).queries(Situation(GOAL), ["look", "go to desk 1"], 0)
+        queries = Agent(model).speaker.queries(Question(Situation(GOAL), ["look", "go to desk 1"], 0), SPANS[select])
         assert [model.chat.decode(query.ids[slice(*query.span)]) for query in queries] == expected
         assert model.chat.decode(queries[0].ids[queries[0].tail :]) == "Action: look"
 
@@ -104,7 +105,7 @@ def test_a_goal_that_cannot_be_shown_is_refused(model, goal, cause):
     st.sampled_from(list(LAYOUTS)),
 )
 def test_any_text_gives_a_prompt_without_stray_control_tokens(model, texts, prompt):
-    prompter = Agent(model, prompt=prompt).prompter
+    prompter = Agent(model, prompt=prompt).speaker.prompter
     situation = Situation(GOAL, texts[0], (Turn(*texts),), tuple(texts))
 
     def controls(situation):
@@ -138,7 +139,7 @@ def test_reading_a_react_reply(text, reply):
 
 
 def test_a_reply_is_complete_once_its_action_line_has_ended(model):
-    prompter, text = Agent(model).prompter, "Thought: a\nAction:\nlook\nmore"
+    prompter, text = Agent(model).speaker.prompter, "Thought: a\nAction:\nlook\nmore"
     done = [prompter.is_complete(list(model.chat.encode(text[:n]))) for n in range(len(text) + 1)]
     assert done.index(True) == text.index("more")
 

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from unstuck import Agent
-from unstuck.agent import agent as agent_module
+from unstuck.agent import local
 from unstuck.models.sampler import Samples
 from unstuck.models.scorer import Score
 
@@ -41,8 +41,8 @@ def decide(model, phi, beta, seed=0, select="reverse"):
     actions = [f"go to shelf {i}" for i in range(len(phi))]
     replies = [list(model.chat.encode(f" {action}")) for action in actions]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(agent_module, "sample", lambda *_: [Samples(replies, 0)])
-        patch.setattr(agent_module, "score", lambda *_: [Score(float(value), 0) for value in phi])
+        patch.setattr(local, "sample", lambda *_: [Samples(replies, 0)])
+        patch.setattr(local, "score", lambda *_: [Score(float(value), 0) for value in phi])
         return Agent(model, select, beta=beta).decide("put a mug in shelf.", actions=actions, seed=seed)
 
 

@@ -64,7 +64,7 @@ def test_only_replies_from_the_pivot_on_are_trained_and_without_their_guidance(r
 
 def test_a_retry_is_its_base_up_to_the_pivot_and_computes_none_of_that_again(r3l):
     trainer, groups, _ = r3l
-    conversation = trainer.agent.prompter
+    conversation = trainer.agent.speaker.prompter
     for group in groups:
         batch = iter(trainer.credit.trajectories(group))
         for attempt in group:

@@ -1,3 +1,4 @@
+import json
 from importlib import import_module
 from itertools import islice
 from pathlib import Path
@@ -7,12 +8,15 @@ import pytest
 import torch
 
 from tests.tiny import write_causal, write_checkpoint
-from unstuck import Agent, InputError, load_model, make_env, sft
+from unstuck import Agent, InputError, evaluate, load_model, make_env, sft
 from unstuck.agent.reflection import read_reflection
+from unstuck.errors import CrashError
 from unstuck.runs.folder import read_log
+from unstuck.training.coach import Coach
 from unstuck.training.courses import masked_backward
 from unstuck.training.demonstrations import Demonstrations, Example
 from unstuck.training.lessons import Lessons
+from unstuck.training.transcripts import Transcripts
 
 module = import_module("unstuck.training.sft")
 SMALL = {"width": 32, "layers": 2, "batch": 4, "device": "cpu"}
@@ -68,7 +72,9 @@ def test_a_causal_checkpoint_is_taught_in_its_chat_template():
 
 def test_a_labelled_reflection_points_at_a_departure_and_names_the_experts_action():
     env = make_env(protocol="r3l")
-    lessons = [one for one in islice(Lessons([env], env.tasks("train"), 0.2).draw(0), 200) if one.reflection]
+    lessons = [
+        one for one in islice(Lessons(Coach([env], env.tasks("train"), 0.2), 0, 0).draw(0), 200) if one.reflection
+    ]
     assert {one.base.reason or one.base.end for one in lessons} >= {"success", "invalid action", "out of steps"}
     for one in lessons:
         assert read_reflection(one.reflection.write(), len(one.base.decisions)) == one.reflection
@@ -101,8 +107,8 @@ def test_the_loss_is_minus_phi_however_the_batch_is_split(family):
 
 @pytest.mark.parametrize("decoys", [0, 1])
 def test_only_a_decoy_shows_a_wrong_action(starter, decoys):
-    env, prompter, rng = make_env(), Agent(starter).prompter, Random(0)
-    data = Demonstrations([env], env.tasks("train"), slips=0.5, goal_share=0.5, decoys=decoys)
+    env, prompter, rng = make_env(), Agent(starter).speaker.prompter, Random(0)
+    data = Demonstrations(Coach([env], env.tasks("train"), slips=0.5), goal_share=0.5, decoys=decoys)
     for moment in islice(data.moments(0), 200):
         ids, masked, of_goal = data.example(moment, prompter, rng)
         context, _, action = starter.chat.decode(ids).rpartition(" > ")
@@ -130,3 +136,48 @@ def test_bad_settings_are_refused_before_training(settings, cause):
     with pytest.raises(InputError, match=cause):
         sft(steps=2, out="run", **settings)
     assert not Path("run").exists()
+
+
+@pytest.mark.parametrize("kind", ["diffusion", "causal"])
+def test_transcripts_teach_the_successful_episodes_as_they_were_played(kind):
+    def row(word, **more):
+        turns = [{"Action": f"say {word}", "observation": "Said."}, {"action": "stop", "observation": "Done."}]
+        return json.dumps({"goal": f"utter {word}", "turns": turns, **more})
+
+    Path("log.jsonl").write_text("\n".join([row("red"), row("blue", success=True), row("never", success=False)]))
+    agent = Agent(sft(**SMALL | {"batch": 8}, transcripts="log.jsonl", kind=kind, steps=300, out="run"), "one-pass", temperature=0)
+    assert [agent.decide(f"utter {word}").action for word in ("red", "blue")] == ["say red", "say blue"]
+    assert agent.decide("utter red", [("say red", "Said.")]).action == "stop"
+    assert len(agent.model.chat.encode(" never")) > 1
+
+
+def test_a_run_folder_is_a_transcript_and_the_environment_gives_its_rules():
+    evaluate(env="countdown", select="expert", limit=3, seeds=0, out="played")
+    recorded = Transcripts(Path("played"), make_env("countdown"))
+    recorded.reset(recorded.tasks("train")[0])
+    assert recorded.briefing().form == "any answer"
+    assert recorded.expert(None)[1] == next(read_log(Path("played/episodes.jsonl")))["turns"][0]["action"]
+    Path("bad.jsonl").write_text('{"goal": "g", "turns": [{"action": "a"}]}\n{"goal": "g", "turns": [{}]}')
+    with pytest.raises(InputError, match="line 2: the field 'action'"):
+        sft(transcripts="bad.jsonl")
+
+
+def test_a_crash_costs_one_episode_and_a_broken_simulator_stops_the_run():
+    class Flaky:
+        share = 4
+
+        def reset(self, seed):
+            self.broken = seed % self.share == 0
+            return "Say go."
+
+        def step(self, action):
+            return "Gone.", 1 / (not self.broken), True
+
+        def expert(self):
+            return "go"
+
+    sft(**SMALL, env=Flaky, steps=4, out="run")
+    assert sum(line["errors"] for line in read_log(Path("run/metrics.jsonl"))) > 0
+    Flaky.share = 1
+    with pytest.raises(CrashError, match=r"10 episodes in a row failed.*ZeroDivisionError"):
+        sft(**SMALL, env=Flaky, steps=4, out="other")

@@ -132,7 +132,7 @@ def test_after_an_update_the_sampler_has_the_new_weights(lora):
     trainer.update(0, trainer.explore(0, env.tasks("train")))
     trainer.save(Path("final"), str(Path("model").resolve()))
     episode = trainer.explore(1, env.tasks("train"))[0][0].base
-    prompt, (decision,) = trainer.agent.prompter.prompt(episode.situations[0]), episode.decisions
+    prompt, (decision,) = trainer.agent.speaker.prompter.prompt(episode.situations[0]), episode.decisions
     fresh = stock_log_probs(AutoModelForCausalLM.from_pretrained("final"), prompt, decision.reply)
     assert decision.log_probs == pytest.approx(fresh.tolist(), abs=1e-3)
     assert decision.log_probs != pytest.approx(stock_log_probs(stock, prompt, decision.reply).tolist(), abs=0.05)

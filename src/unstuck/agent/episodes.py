@@ -51,6 +51,11 @@ class Episode:
         # Shares of a score must add up to exactly 1, which is what counts as a success.
         return round(sum(step.reward for step in self.steps), 9)
 
+    @property
+    def own_turn(self) -> int:
+        """The first turn that is not its base's."""
+        return self.guidance.turn if self.guidance else 0
+
     def retry(self, guidance: Guidance) -> Self:
         """The same episode, taken back to the moment before its decision number `guidance.turn`."""
         pivot = guidance.turn

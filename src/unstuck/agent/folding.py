@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from itertools import groupby, takewhile
 
-_FILLER = re.compile(r"\b(?:a|an|the|and|you)\b|[,.]", re.IGNORECASE)
+_FILLER = re.compile(r"\b(?:a|an|the|and|you)\b|(?<!\d)[,.]|[,.](?!\d)", re.IGNORECASE)
 _RUN = re.compile(r"\b([a-z]+) \d{1,6}\b(?: \1 \d{1,6}\b)+")
 
 

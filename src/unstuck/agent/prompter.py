@@ -1,15 +1,14 @@
-"""Turns a layout's pieces into tokens that fit the model, and keeps the goal's text out of scored contexts."""
+"""Turns a layout's pieces into tokens that fit the model."""
 
-import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import lru_cache
 from itertools import accumulate, chain, pairwise
 from typing import NamedTuple
 
+from unstuck.agent.hiding import goal_of, hide, without_goal
 from unstuck.agent.layouts import LAYOUTS, Reply, Tag
 from unstuck.agent.settings import AgentSettings
-from unstuck.envs.base import Situation, Turn
+from unstuck.envs.base import Situation
 from unstuck.errors import InputError
 from unstuck.models.model import Model
 
@@ -28,40 +27,28 @@ class Prompter:
     def __init__(self, model: Model, settings: AgentSettings) -> None:
         self.chat, self.layout, self.settings = model.require_chat(), LAYOUTS[settings.prompt], settings
         self.traits = model.network.traits
-        self.context = min(self.traits.context, settings.context or self.traits.context)
+        self.context = settings.context_within(self.traits.context)
         self.frame = ((), ()) if self.layout.system is None else self.chat.frame(self.layout.system)
         # A model that has to be led out of its own reasoning is also given the reply's first word, as in the paper.
         self.opener = self.layout.thought_label if self.chat.family.prefill else ""
 
     def prompt(self, situation: Situation, scoring: bool = False) -> Spanned:
-        """The prompt and the goal's place in it. The oldest turns go first if it is too long; the goal always stays.
-
-        For scoring, thoughts are left out, since they restate the goal, and so is every copy of the goal's text.
-        """
-        goal = situation.goal.strip()
-        if not goal:
-            raise InputError("the goal is empty")
+        """The prompt and the goal's place in it. The oldest turns go first if it is too long; the goal always stays."""
+        goal = goal_of(situation)
         most = self.context * CHARACTERS_PER_TOKEN
         if len(goal) > most:
             raise InputError(
                 f"the goal is too long: {len(goal):,} characters, for a context of {self.context:,} tokens"
             )
-        copies = _copies_of(goal)
-
-        def hide(text: str) -> str:
-            return copies.sub("(the goal)", text)
-
         history = situation.history[-(self.settings.turns or 0) :]
-        situation = replace(situation, goal=goal, opening=hide(situation.opening), history=history)
-        if scoring:
-            history = tuple(Turn(hide(turn.action), hide(turn.observation)) for turn in history)
-            situation = replace(situation, history=history, actions=tuple(map(hide, situation.actions)))
+        situation = replace(situation, goal=goal, opening=hide(situation.opening, goal), history=history)
+        situation = without_goal(situation) if scoring else situation
 
         before, after = self.frame[0], self.frame[1] + (() if scoring else self.chat.encode(self.opener))
         room = self.context - self.settings.reply_tokens - len(before) - len(after)
         while True:
             segments = [
-                (tag, self.chat.encode(hide(text) if scoring and tag == "example" else text[: most + 1]))
+                (tag, self.chat.encode(hide(text, goal) if scoring and tag == "example" else text[: most + 1]))
                 for tag, text in self.layout.pieces(situation)
             ]
             excess = sum(len(ids) for _, ids in segments) - room
@@ -87,7 +74,9 @@ class Prompter:
     def reply(self, reply: Reply) -> list[int]:
         """A whole canvas to learn from: the reply, then stop tokens."""
         ids = [*self.chat.encode(self.layout.write(reply).removeprefix(self.opener)), self.traits.stop_ids[0]]
-        return self._padded(ids[: self.settings.reply_tokens])
+        if len(ids) > self.settings.reply_tokens:
+            raise InputError(f"a reply has {len(ids)} tokens; raise reply_tokens to that")
+        return self._padded(ids)
 
     def text(self, ids: Sequence[int]) -> str:
         """A sampled reply, as the layout reads it."""
@@ -128,10 +117,3 @@ def _turns_to_drop(segments: list[Segment], excess: int) -> int:
     starts = [i - (segments[i - 1][0] == "thought") for i, (tag, _) in enumerate(segments) if tag == "action"]
     freed = accumulate(sum(len(ids) for _, ids in segments[start:end]) for start, end in pairwise(starts))
     return next((count for count, tokens in enumerate(freed, 1) if tokens >= excess), len(starts) - 1)
-
-
-@lru_cache(maxsize=1024)
-def _copies_of(goal: str) -> re.Pattern[str]:
-    """Matches the goal in any letter case and spacing, with or without its closing punctuation."""
-    words = (goal.rstrip(".!? ") or goal).split()
-    return re.compile(r"(?<!\w)" + r"\s+".join(map(re.escape, words)) + r"(?!\w)", re.IGNORECASE)

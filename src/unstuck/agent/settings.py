@@ -1,6 +1,6 @@
 """How a decision is made. The defaults are the paper's; a model's folder may name others, and the user's win."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -25,7 +25,7 @@ class AgentSettings(Settings):
     cache: Literal["none", "prefix", "dual", "frozen"] = "frozen"
     """What the sampler reuses between passes."""
     reply_tokens: Count = 128
-    """The longest reply; 512 for a causal model."""
+    """The longest reply; 512 for a causal model. For questions 512 or 4,096, up to a quarter of the context."""
     block: Count = 32
     """The tokens in a block of the reply."""
     threshold: Annotated[float, Field(ge=0)] = 0.9
@@ -37,3 +37,14 @@ class AgentSettings(Settings):
     """The most recent turns that the prompt shows. A causal model sees them all."""
     context: Count | None = None
     """The most tokens of prompt and reply together, if fewer than the model takes."""
+
+    def context_within(self, most: int) -> int:
+        return min(most, self.context or most)
+
+
+def defaults_for(causal: bool, taught: dict[str, Any], attempts: bool, context: int) -> dict[str, Any]:
+    """What stands where the user says nothing. `taught` is what the model's folder names."""
+    defaults: dict[str, Any] = dict(CAUSAL_DEFAULTS) if causal else {}
+    if attempts:  # the reply holds a whole solution, and the context must hold three
+        defaults["reply_tokens"] = min(4096 if causal else 512, context // 4)
+    return defaults | taught

@@ -11,10 +11,13 @@ from cyclopts import App, CycloptsError, Parameter
 from pydantic import ValidationError
 
 import unstuck
+from unstuck.analysis.settings import DiagnoseSettings, ReportSettings
 from unstuck.cli import display
+from unstuck.cli.plans import plan_evaluation, plan_sft, plan_training
 from unstuck.cli.play import PlaySettings, play_by_hand
-from unstuck.errors import CrashError, InputError, first_line
+from unstuck.errors import CrashError, DivergenceError, InputError, first_line
 from unstuck.evaluation.settings import EvalSettings
+from unstuck.runs.folder import read_log
 from unstuck.settings import Settings, describe
 from unstuck.training.settings import SftSettings, TrainSettings
 
@@ -27,39 +30,89 @@ app = App(
 )
 Flags = Parameter(name="*")
 Config = Annotated[Path | None, Parameter(help="A TOML file of the same settings. Flags override it.")]
+DryRun = Annotated[bool, Parameter(negative=(), help="Check the settings and the data, and print the plan.")]
 
 
 @app.command(name="eval")
-def evaluate(*, flags: Annotated[EvalSettings | None, Flags] = None, config: Config = None) -> int:
+def evaluate(
+    *, flags: Annotated[EvalSettings | None, Flags] = None, config: Config = None, dry_run: DryRun = False
+) -> int:
     """Play a task set under seeds and selectors, and report success, progress and retry rates."""
+    settings = _merge(EvalSettings, config, flags)
+    if dry_run:
+        display.show_plan(plan_evaluation(EvalSettings.of(settings)))
+        return 0
     with display.progress_bar("episodes") as progress:
-        summary = unstuck.evaluate(**_merge(EvalSettings, config, flags), progress=progress)
+        summary = unstuck.evaluate(**settings, progress=progress)
     display.show_summary(summary)
     return int(any(result["errors"] for result in summary["results"]))
 
 
 @app.command
-def train(*, flags: Annotated[TrainSettings | None, Flags] = None, config: Config = None) -> int:
+def train(
+    *, flags: Annotated[TrainSettings | None, Flags] = None, config: Config = None, dry_run: DryRun = False
+) -> int:
     """Improve a causal model by R3L, or by one of its baselines."""
+    settings = _merge(TrainSettings, config, flags)
+    if dry_run:
+        display.show_plan(plan_training(TrainSettings.of(settings)))
+        return 0
     with display.progress_bar("steps") as progress:
-        summary = unstuck.train(**_merge(TrainSettings, config, flags), progress=progress)
+        summary = unstuck.train(**settings, progress=progress)
     display.show_training(summary)
     return int(summary["errors"] > 0)
 
 
 @app.command
-def sft(*, flags: Annotated[SftSettings | None, Flags] = None, config: Config = None) -> int:
-    """Teach a diffusion or a causal model from an expert's play."""
+def sft(*, flags: Annotated[SftSettings | None, Flags] = None, config: Config = None, dry_run: DryRun = False) -> int:
+    """Teach a diffusion or a causal model from an expert's play, or from transcripts."""
+    settings = _merge(SftSettings, config, flags)
+    if dry_run:
+        display.show_plan(plan_sft(SftSettings.of(settings)))
+        return 0
     with display.progress_bar("steps") as progress:
-        folder = unstuck.sft(**_merge(SftSettings, config, flags), progress=progress)
+        folder = unstuck.sft(**settings, progress=progress)
+    if errors := sum(line.get("errors", 0) for line in read_log(folder.parent / "metrics.jsonl")):
+        display.say(f"{errors} episodes crashed and were left out.")
     display.say(f"The model is in {folder}")
-    return 0
+    return int(errors > 0)
 
 
 @app.command
 def play(*, flags: Annotated[PlaySettings | None, Flags] = None, config: Config = None) -> int:
     """Play an environment yourself."""
     play_by_hand(PlaySettings.of(_merge(PlaySettings, config, flags)))
+    return 0
+
+
+@app.command
+def diagnose(run: Path, /, *, flags: Annotated[DiagnoseSettings | None, Flags] = None, config: Config = None) -> int:
+    """Test whether a model attends to its goal in the states where a run's agent repeated itself.
+
+    Parameters
+    ----------
+    run
+        A folder that eval or train wrote.
+    """
+    with display.progress_bar("states") as progress:
+        result = unstuck.diagnose(run, **_merge(DiagnoseSettings, config, flags), progress=progress)
+    display.show_diagnosis(result)
+    return 0
+
+
+@app.command
+def report(*runs: Path, flags: Annotated[ReportSettings | None, Flags] = None, config: Config = None) -> int:
+    """Write one HTML file that shows runs' results, loops, episodes and training curves, and opens offline.
+
+    Parameters
+    ----------
+    runs
+        Folders that eval, train or sft wrote, finished or not.
+    """
+    s = ReportSettings.of(_merge(ReportSettings, config, flags))
+    display.say(f"The report is in {unstuck.report(runs, s.out, s.export)}")
+    if s.export:
+        display.say(f"Its tables and figures are in {s.export}")
     return 0
 
 
@@ -77,7 +130,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _fail("interrupted; the same command goes on from what was finished", 130)
     except OSError as error:
         return _fail(f"{error}; once that is put right, the same command goes on from what was finished", 1)
-    except (FloatingPointError, CrashError) as error:
+    except (FloatingPointError, CrashError, DivergenceError) as error:
         return _fail(str(error), 1)
 
 

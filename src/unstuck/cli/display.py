@@ -11,7 +11,6 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 
 from unstuck.evaluation.divergence import Divergence, find_divergence
-from unstuck.evaluation.metrics import RATES
 from unstuck.runs.folder import Record, read_log
 
 console = Console(markup=False, highlight=False, emoji=False)
@@ -48,14 +47,26 @@ def show_summary(summary: Record) -> None:
     if {"one-pass", "reverse"} <= set(selectors) and (found := find_divergence(log, "reverse", "one-pass")):
         _show_divergence(found)
 
-    table = _table("selector", "episodes", "errors", "success %", "progress %", "retry %")
-    for result in results:
-        rates = (_rate(result[f"{rate}_rate"], result[f"{rate}_std"]) for rate in RATES)
-        table.add_row(result["select"], str(result["episodes"]), str(result["errors"]), *rates)
+    columns = {"success %": "success", "progress %": "progress", "retry %": "retry"}
+    if summary["progress_name"] == "score":
+        columns = {name.replace("progress", "score of maximum"): rate for name, rate in columns.items()}
+    if unknown := all(result["progress_rate"] is None for result in results):
+        columns = {name: rate for name, rate in columns.items() if rate != "progress" or summary["progress_name"]}
+    cells = {
+        name: [_rate(result[f"{rate}_rate"], result[f"{rate}_std"]) for result in results]
+        for name, rate in columns.items()
+    }
+    if any(result["pass_at_1"] is not None for result in results):
+        cells = {"pass@1 %": [_rate(one["pass_at_1"], None) for one in results], "any attempt %": cells["success %"]}
+    if any(result["reward"] and abs(result["reward"] - result["success_rate"]) > 0.001 for result in results):
+        cells["reward"] = ["unavailable" if one["reward"] is None else f"{one['reward']:.3f}" for one in results]
+    table = _table("selector", "episodes", "errors", *cells)
+    for result, *own in zip(results, *cells.values(), strict=True):
+        table.add_row(result["select"], str(result["episodes"]), str(result["errors"]), *own)
     console.print(table)
     if any(result["success_std"] is not None for result in results):
         say("± is the standard deviation over seeds.")
-    if any(result["progress_rate"] is None and result["success_rate"] is not None for result in results):
+    if unknown and summary["progress_name"] == "subgoals" and any(one["success_rate"] is not None for one in results):
         say("Progress needs subgoal labels: give --labels.")
     for difference in summary["differences"]:
         if difference["baseline"] == selectors[0] and (gain := difference["success"]):
@@ -69,6 +80,32 @@ def show_summary(summary: Record) -> None:
     say(f"The run is in {summary['folder']}")
 
 
+def show_diagnosis(result: Record) -> None:
+    if not result["states"]:
+        say("This run has no retry states: its agent never repeated an action where it had another. Nothing to test.")
+        return
+    say(
+        f"{result['states']} of {result['retry_states']} retry states, from {result['episodes']} episodes, "
+        f"each under its own goal and {result['other_goals']} others"
+    )
+    table = _table("model", "σ", "95% interval", "flips %", "95% interval")
+    for one in result["models"]:
+        sigma, flips = (
+            "{:.2f} to {:.2f}".format(*one["sigma_interval"]),
+            "{:.1%} to {:.1%}".format(*one["flip_rate_interval"]),
+        )
+        table.add_row(_plain(one["model"]), f"{one['sigma']:.2f}", sigma, _rate(one["flip_rate"], None), flips)
+    console.print(table)
+    say("Low figures mean that the goal hardly moves the model's preference. The paper has 1.01 and 6.6% for LLaDA.")
+    say(f"The plot is in {Path(result['folder']) / 'diagnosis.png'}")
+
+
+def show_plan(plan: Record) -> None:
+    for name, value in plan.items():
+        say(f"{name}: {', '.join(map(str, value)) if isinstance(value, list | tuple) else value}")
+    say("The settings and the data are in order. No weights were loaded, and nothing was written.")
+
+
 def show_training(summary: Record) -> None:
     folder = Path(summary["folder"])
     say(f"{summary['steps']} steps, {summary['episodes']:,} episodes, {summary['tokens_generated']:,} tokens generated")
@@ -76,6 +113,9 @@ def show_training(summary: Record) -> None:
         before, after = (_rate(summary[when]["success_rate"], None) for when in ("before", "after"))
         tasks = f"{summary['after']['episodes']} {summary['eval_split']} tasks"
         say(f"Success on {tasks}: {before}% before, {after}% after")
+        rewards = [summary[when]["reward"] for when in ("before", "after")]
+        if None not in rewards and rewards != [summary[when]["success_rate"] for when in ("before", "after")]:
+            say(f"Mean reward: {rewards[0]:.3f} before, {rewards[1]:.3f} after")
     else:
         say("There were no held-out tasks to evaluate on; name some with --eval-split.")
     if summary["errors"]:

@@ -1,6 +1,7 @@
 """Environments. Nothing here imports torch, and a simulator is imported only when it is asked for."""
 
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
 from hashlib import sha256
 from importlib import import_module
@@ -8,12 +9,12 @@ from inspect import signature
 from pathlib import Path
 from typing import Any
 
-from unstuck.envs.base import Env, Task
+from unstuck.envs.base import Briefing, Env, Task
 from unstuck.errors import InputError, require, unknown
 from unstuck.settings import Settings
 
 # The class, and the packages of the extra that has the environment's name.
-_BUILT_IN = {
+BUILT_IN = {
     "household": ("alfworld.household:Household", ()),
     "alfworld": ("alfworld.files:AlfWorld", ()),
     "scienceworld": ("scienceworld.env:ScienceWorld", ("scienceworld",)),
@@ -53,9 +54,9 @@ def make_env(
 
         return load_own(name, protocol, max_steps, given)
 
-    if (key := name.strip().lower()) not in _BUILT_IN:
-        raise unknown("environment", name, [*_BUILT_IN, "module:factory"])
-    home, packages = _BUILT_IN[key]
+    if (key := name.strip().lower()) not in BUILT_IN:
+        raise unknown("environment", name, [*BUILT_IN, "module:factory"])
+    home, packages = BUILT_IN[key]
     require(key, *packages)
     kind = getattr(import_module(f"{__name__}.{home.partition(':')[0]}"), home.partition(":")[2])
     if extra := given.keys() - signature(kind).parameters.keys():
@@ -66,14 +67,33 @@ def make_env(
     return env
 
 
-def open_env(env: EnvLike, s: Settings, training: bool = False) -> AbstractContextManager[Env]:
+def open_env(env: EnvLike, s: Settings, **more: Any) -> AbstractContextManager[Env]:
     """A command's environment. One that the caller made stays open."""
     options = s.model_dump(include=set(OPTIONS))
     if not isinstance(env, Env):
-        return closing(make_env(env, **options, training=training))
+        return closing(make_env(env, **options | more))
     if clash := s.model_fields_set & options.keys() - {"max_steps"}:
         raise InputError(f"{min(clash)} belongs to make_env when the environment is given as an object")
     return nullcontext(env)
+
+
+def tasks_of(env: Env, split: str) -> Sequence[Task]:
+    """A split, or a part of one, as in `train[:300]`."""
+    part = re.fullmatch(r"(.*)\[(-?\d+)?:(-?\d+)?\]", split)
+    name, start, stop = part.groups() if part else (split, None, None)
+    if not (tasks := env.tasks(name)[int(start) if start else None : int(stop) if stop else None]):
+        raise InputError(f"the split {split} has no tasks")
+    return tasks
+
+
+def briefings(env: Env, split: str, kinds: Iterable[str]) -> dict[str, Briefing]:
+    """What an agent is told for each kind of task. Run folders do not hold that."""
+    tasks, found = tasks_of(env, split)[:2000], {}
+    examples = {task.kind: task for task in tasks}
+    for kind in kinds:
+        env.reset(examples.get(kind, tasks[0]))
+        found[kind] = env.briefing()
+    return found
 
 
 def data_version(tasks: Sequence[Task]) -> str:

@@ -1,5 +1,6 @@
 """What every environment offers: text in, text out."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy
@@ -38,6 +39,11 @@ class Generated(Sequence[Task]):
 
     def __len__(self) -> int:
         return len(self._numbers)
+
+    def __contains__(self, task: object) -> bool:
+        """A generated task's id ends in its number."""
+        number = re.search(r"\d+$", task.id) if isinstance(task, Task) else None
+        return number is not None and int(number[0]) in self._numbers and self._make(int(number[0])) == task
 
     @overload
     def __getitem__(self, index: int) -> Task: ...
@@ -125,8 +131,8 @@ class Env(ABC):
     """The most episodes that should be in play at once."""
     attempts = False
     """Whether each step is a whole attempt at a question. Replies are then long, and the first is scored apart."""
-    progress_name: Literal["subgoals", "score"] = "subgoals"
-    """What `Step.progress` is a share of."""
+    progress_name: Literal["subgoals", "score"] | None = "subgoals"
+    """What `Step.progress` is a share of; None where no labels could give it."""
     _is_clone = False
 
     def __init__(self, protocol: str = "native", max_steps: int | None = None) -> None:

@@ -36,7 +36,7 @@ class Replayed(Env):
         return step
 
     def step(self, action: str) -> Step:
-        trail, self._trail = self.snapshot(), None  # a simulator that raises is in no known state
+        trail, self._trail = in_play(self._trail), None  # a simulator that raises is in no known state
         step = self.advance(action, trail)
         if self.out_of_steps(len(trail.steps)) and not step.terminated:
             step = replace(step, truncated=True)

@@ -7,8 +7,9 @@ import csv
 import json
 import re
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from io import StringIO
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -34,7 +35,7 @@ class Row(NamedTuple):
             outer, _, inner = name.partition(".")
             value = self.cells.get(name)
             if value is None and isinstance(nested := self.cells.get(outer), dict) and inner:
-                value = {_key(key): own for key, own in nested.items()}.get(inner)
+                value = self.inner(nested).cells.get(inner)
             if (value.strip() if isinstance(value, str) else value) not in (None, "", []):
                 return value
         return None
@@ -51,31 +52,40 @@ class Row(NamedTuple):
             raise self.error(f"expected text, and found {str(value)[:60]}")
         return str(value).strip()
 
+    def inner(self, cells: dict[str, Any]) -> "Row":
+        """An object within this row."""
+        return _row(self.where, cells)
+
     def error(self, cause: str) -> InputError:
         return InputError(f"{self.where}: {cause}")
 
 
 def read_rows(path: Path, columns: Sequence[Names], remedy: str = "") -> list[Row]:
+    return list(iter_rows(path, columns, remedy))
+
+
+def iter_rows(path: Path, columns: Sequence[Names], remedy: str = "") -> Iterator[Row]:
     """The rows that are not blank. `columns` must be there; `remedy` ends the message if they are not."""
     try:
         if path.stat().st_size > MAX_BYTES:
             raise InputError(f"{path} is too large (over {MAX_BYTES:,} bytes)")
         if path.suffix.lower() == ".parquet":
-            rows = list(_parquet(path))
+            rows = _parquet(path)
         else:
             text = path.read_text(encoding="utf-8-sig")
             is_json = path.suffix.lower() not in (".csv", ".tsv") and text.lstrip()[:1] in "[{"
-            rows = list(_json(path, text) if is_json else _delimited(path, text, columns, remedy))
+            rows = _json(path, text) if is_json else _delimited(path, text, columns, remedy)
+        if not (first := list(islice(rows, 1000))):
+            raise InputError(f"{path} holds no rows")
+        found = list(dict.fromkeys(name for row in first for name in row.cells))
+        if missing := _missing(found, columns):
+            raise _no_column(path, missing[0], found, remedy)
+        yield from first
+        yield from rows
     except UnicodeError:
         raise InputError(f"{path} is not UTF-8 text; save it as CSV or JSON Lines in UTF-8") from None
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or first_line(error)}") from None
-    if not rows:
-        raise InputError(f"{path} holds no rows")
-    found = list(dict.fromkeys(name for row in rows[:1000] for name in row.cells))
-    if missing := _missing(found, columns):
-        raise _no_column(path, missing[0], found, remedy)
-    return rows
 
 
 def _json(path: Path, text: str) -> Iterator[Row]:
@@ -149,19 +159,21 @@ def _parquet(path: Path) -> Iterator[Row]:
     import pyarrow.parquet
 
     try:
-        rows = pyarrow.parquet.read_table(path).to_pylist()
+        batches = pyarrow.parquet.ParquetFile(path).iter_batches(4096)
+        for number, row in enumerate(chain.from_iterable(batch.to_pylist() for batch in batches), 1):
+            # NaN, which pandas writes for an empty cell, is the one value that differs from itself.
+            cells = {name: value if value == value else None for name, value in row.items()}
+            if any(value is not None for value in cells.values()):
+                yield _row(f"{path}, row {number}", cells)
     except pyarrow.ArrowException as error:
         raise InputError(f"cannot read {path}: {first_line(error)}") from None
-    for number, row in enumerate(rows, 1):
-        # NaN, which pandas writes for an empty cell, is the one value that differs from itself.
-        if cells := {name: value for name, value in row.items() if value is not None and value == value}:
-            yield _row(f"{path}, row {number}", cells)
 
 
 def _row(where: str, cells: dict[str, Any]) -> Row:
     return Row(where, {_key(name): value for name, value in cells.items()})
 
 
+@lru_cache(maxsize=1024)
 def _key(name: str) -> str:
     return "_".join(name.lower().replace("-", " ").replace("\ufeff", "").split())
 

@@ -4,7 +4,6 @@ Python's process pools would import the user's main script again, and cannot kil
 interpreter that runs this file.
 """
 
-import faulthandler
 import os
 import pickle
 import signal
@@ -14,8 +13,10 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from importlib import import_module
+from math import inf
 from tempfile import TemporaryDirectory
-from threading import Condition, Timer
+from threading import Condition, Thread
+from time import monotonic, sleep
 from typing import Any, Generic, Protocol, TypeVar
 
 from unstuck.errors import CrashError, first_line
@@ -111,6 +112,8 @@ class Worker:
             cwd=self._folder.name,
             env=os.environ | {"PYTHONPATH": paths, "OMP_NUM_THREADS": "1"},
         )
+        self._deadline = inf
+        Thread(target=self._watch, daemon=True).start()  # a timer for each call would cost more than a Jericho step
         try:
             self.call(_START_SECONDS, _load, module)  # so that no later deadline has to cover the imports
         except BaseException:
@@ -122,15 +125,7 @@ class Worker:
         process, request = self._process, pickle.dumps((seconds, function, arguments))
         assert process.stdin is not None
         assert process.stdout is not None
-        late: list[bool] = []
-
-        def give_up() -> None:
-            late.append(True)
-            process.kill()
-
-        timer = Timer(seconds, give_up)
-        timer.daemon = True
-        timer.start()
+        self._deadline = monotonic() + seconds
         try:
             process.stdin.write(request)
             process.stdin.flush()
@@ -139,11 +134,11 @@ class Worker:
             self.stop()
             if not isinstance(cause, Exception):
                 raise
-            if late:
+            if monotonic() > self._deadline:
                 raise TimeoutError(f"the simulator gave no answer in {seconds:g} s") from None
             raise CrashError(f"the simulator's process died (status {process.returncode})") from None
         finally:
-            timer.cancel()
+            self._deadline = inf
         if error:
             raise CrashError(error)
         answer: Result = result
@@ -157,6 +152,12 @@ class Worker:
         with suppress(OSError, ValueError), self._process:  # closes the pipes, and waits
             pass
         self._folder.cleanup()
+
+    def _watch(self) -> None:
+        while self._process.returncode is None:
+            sleep(0.1)
+            if monotonic() > self._deadline:
+                self._process.kill()
 
 
 class Workers(Pool[Worker]):
@@ -184,16 +185,16 @@ def _serve() -> None:
     nowhere = os.open(os.devnull, os.O_RDWR)  # simulators print, and some would read
     os.dup2(nowhere, 0)
     os.dup2(nowhere, 1)
+    alarm = getattr(signal, "alarm", int)
     while requests.peek(1):
         seconds, function, arguments = pickle.load(requests)
-        # If the parent is killed meanwhile, this ends a call that never would. It needs no interpreter lock.
-        faulthandler.dump_traceback_later(seconds + 2, exit=True)
+        alarm(int(seconds) + 3)  # if the parent is killed meanwhile, this ends a call that never would
         answer: tuple[str | None, Any]
         try:
             answer = None, function(*arguments)
         except Exception as error:
             answer = f"{type(error).__name__}: {first_line(error)}", None
-        faulthandler.cancel_dump_traceback_later()
+        alarm(0)
         pickle.dump(answer, answers)
         answers.flush()
 

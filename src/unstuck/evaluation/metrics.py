@@ -14,15 +14,27 @@ RATES = ("success", "progress", "retry")
 _RESAMPLES = 2000
 
 
-def count_retries(actions: Iterable[str]) -> int:
-    """Further complete occurrences of an action or of an alternating pair: AAAAAA has 5, and ABABABAB has 3."""
+def retry_turns(actions: Iterable[str]) -> list[tuple[int, ...]]:
+    """The turns of each retry: one for a repeated action, two for a repeated pair."""
     played = list(actions)
-    retries, i = 0, 1
+    retries: list[tuple[int, ...]] = []
+    i = 1
     while i < len(played):
         pair = played[i] != played[i - 1] and i >= 2 and played[i : i + 2] == played[i - 2 : i]
-        retries += pair or played[i] == played[i - 1]
+        if pair or played[i] == played[i - 1]:
+            retries.append((i, i + 1) if pair else (i,))
         i += 2 if pair else 1
     return retries
+
+
+def count_retries(actions: Iterable[str]) -> int:
+    """Further complete occurrences of an action or of an alternating pair: AAAAAA has 5, and ABABABAB has 3."""
+    return len(retry_turns(actions))
+
+
+def mean(values: Iterable[float]) -> float | None:
+    listed = list(values)
+    return fmean(listed) if listed else None
 
 
 class Outcome(NamedTuple):
@@ -40,6 +52,7 @@ class Outcome(NamedTuple):
 
 def outcome(record: Record, max_steps: int) -> Outcome:
     rates = {"success": record["success"], "progress": record["progress"], "retry": record["retries"] / max_steps}
+    rates |= {"reward": record["reward"], "pass_at_1": record.get("pass_at_1")}
     costs = [turn["cost"] for turn in record["turns"]]
     tokens = sum(cost["proposal_tokens"] + cost["scoring_tokens"] for cost in costs)
     seconds = sum(cost["seconds"] for cost in costs)
@@ -67,12 +80,14 @@ def _result(select: str, outcomes: Sequence[Outcome]) -> Record:
         for (_, seed), value in _values(finished, rate).items():
             by_seed[seed].append(value)
         means = {str(seed): fmean(values) for seed, values in by_seed.items()}
-        result[f"{rate}_rate"] = fmean(means.values()) if means else None
+        result[f"{rate}_rate"] = mean(means.values())
         result[f"{rate}_std"] = stdev(means.values()) if len(means) > 1 else None
         result[f"{rate}_by_seed"] = means
     steps = sum(one.steps for one in finished)
     return result | {
-        "mean_steps": steps / len(finished) if finished else None,
+        "reward": mean(_values(finished, "reward").values()),
+        "pass_at_1": mean(_values(finished, "pass_at_1").values()),
+        "mean_steps": mean(one.steps for one in finished),
         "tokens_per_decision": sum(one.tokens for one in finished) / steps if steps else None,
         "seconds_per_decision": sum(one.seconds for one in finished) / steps if steps else None,
     }
@@ -98,5 +113,5 @@ def _values(outcomes: Iterable[Outcome], rate: str) -> dict[tuple[str, int], flo
     return {
         (one.task, one.seed): float(value)
         for one in outcomes
-        if not one.crashed and (value := one.rates[rate]) is not None
+        if not one.crashed and (value := one.rates.get(rate)) is not None
     }

@@ -6,14 +6,14 @@ from typing import Annotated
 from pydantic import Field
 
 from unstuck.agent.settings import AgentSettings
-from unstuck.settings import Commas, Count, Machine, Name, Word, World
+from unstuck.settings import Commas, Count, Machine, Name, Serving, Tracked, Word, World
 
 EXPERT = "expert"
 
 
-class EvalSettings(Machine, AgentSettings, World):
+class EvalSettings(Tracked, Serving, Machine, AgentSettings, World):
     model: Name = "starter-diffusion"
-    """A hub id, a folder, starter-diffusion or starter-causal."""
+    """A hub id, a folder, starter-diffusion, starter-causal, or an OpenAI-compatible server's address."""
     select: Annotated[tuple[Word, ...], Commas] = ()
     """Any of sample, one-pass, uniform, vote, forward and reverse, or expert for the scripted player. By default
     reverse for a diffusion model, and sample for a causal one or under the r3l protocol."""
@@ -30,4 +30,4 @@ class EvalSettings(Machine, AgentSettings, World):
     max_steps: Count | None = None
     """An episode's step budget: by default the protocol's, or 30 where it has none."""
     batch: Count | None = None
-    """Episodes in play at once: by default 256 for a small model and 32 for a large one."""
+    """Episodes in play at once: by default 256 for a small model, 32 for a large one, or twice the concurrency."""

@@ -9,6 +9,7 @@ from torch import Tensor
 from unstuck.models.engine import Engine
 from unstuck.models.model import Ids, Model, listed, one_reply_each
 from unstuck.models.network import Rows
+from unstuck.models.tree import Branch, Tree
 
 
 class CausalModel(Model):
@@ -23,6 +24,19 @@ class CausalModel(Model):
         network, tokens = self.network, listed(ids)
         network.check(tokens)
         return network.head(network.hidden(Rows.of([tokens], network.device))[0])
+
+    @torch.inference_mode()
+    def log_likelihoods(self, branches: Sequence[Branch]) -> tuple[list[float], int]:
+        """Of each reply under its context, exactly, with each prefix computed once; and the tokens that this took."""
+        if not branches:
+            return [], 0
+        for branch in branches:
+            self.network.check(branch.context, len(branch.reply))
+        tree = Tree(self.network, branches)
+        log_probs = tree.log_probs().cpu().double()
+        if not log_probs.isfinite().all():
+            raise FloatingPointError("the model's log-probabilities are not finite; its weights may be damaged")
+        return [float(own.sum()) for own in log_probs.split([len(branch.reply) for branch in branches])], tree.tokens
 
     def generate(
         self,

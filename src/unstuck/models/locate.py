@@ -6,16 +6,19 @@ from pathlib import Path
 from typing import Any
 
 from unstuck.errors import InputError, first_line
+from unstuck.models.server import is_url
 
 STARTERS = {f"starter-{kind}": Path(__file__).parents[1] / "starters" / kind for kind in ("diffusion", "causal")}
 ADAPTER = "adapter_config.json"
 _FILES = ["*.json", "*.safetensors", "*.jinja", "merges.txt"]  # never code, never pickles
 
 
-def locate(name: str | Path) -> Path:
-    """A starter, a model's folder, a run folder that holds `final/`, or a hub id, which is downloaded."""
+def find(name: str | Path) -> Path | None:
+    """A starter, a model's folder, or a run folder that holds `final/`. None for a hub id."""
     if name in STARTERS:
         return STARTERS[str(name)]
+    if is_url(name):
+        raise InputError("this needs a model's weights, and a server's address serves only eval and diagnose")
     path = Path(name).expanduser()
     if path.is_dir():
         return path / "final" if (path / "final").is_dir() else path
@@ -23,11 +26,18 @@ def locate(name: str | Path) -> Path:
         raise InputError(f"the model {name} is a file; name the folder that holds its config.json")
     if isinstance(name, Path) or name.count("/") != 1 or name.startswith((".", "/", "~")):
         raise InputError(f"no model {str(name)!r}: give a folder, a hub id (owner/name) or {' or '.join(STARTERS)}")
+    return None
+
+
+def locate(name: str | Path) -> Path:
+    """The same, with a hub id downloaded."""
+    if folder := find(name):
+        return folder
 
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(name, allow_patterns=_FILES, ignore_patterns=["*/*"]))
+        return Path(snapshot_download(str(name), allow_patterns=_FILES, ignore_patterns=["*/*"]))
     except Exception as error:  # the hub's client raises its HTTP library's errors as well as its own
         raise InputError(f"no folder {name!r}, and the hub did not give it: {first_line(error)}") from None
 
@@ -39,9 +49,13 @@ def read_config(folder: Path, name: str = "config.json") -> dict[str, Any]:
         raise InputError(f"cannot read the model's {folder / name}: {first_line(error)}") from None
 
 
+def is_from_hub(folder: Path) -> bool:
+    return folder.parent.name == "snapshots"
+
+
 def version(folder: Path) -> str:
     """Changes whenever the model does: the hub's commit, or a digest of the files."""
-    if folder.parent.name == "snapshots":
+    if is_from_hub(folder):
         return folder.name
     total = sha256()
     for path in sorted(path for pattern in _FILES for path in folder.glob(pattern)):

@@ -30,6 +30,10 @@ class Model:
     """Agent settings that the model was trained for, such as its prompt. They are saved with it."""
     folder: Path | None = None
 
+    @property
+    def context(self) -> int:
+        return self.network.traits.context
+
     def require_chat(self) -> Chat:
         if self.chat is None:
             raise InputError(f"the model in {self.folder} has no tokenizer, so it cannot read or write text")

@@ -6,6 +6,7 @@ short, so readers pass over it and the next writer removes it.
 
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -26,10 +27,13 @@ _PARTIAL = ".partial"
 
 
 @contextmanager
-def open_run(folder: Path, command: str, identity: Record, sources: Record) -> Iterator[None]:
+def open_run(
+    folder: Path, command: str, identity: Record, sources: Record, about: Record | None = None
+) -> Iterator[None]:
     """Start a run in `folder`, or take up the one there if its `identity` (sections of settings) is the same.
 
     `sources` say where the model and data were found. They may move between attempts; their versions may not change.
+    `about` is stored for readers.
     """
     identity = json.loads(json.dumps(identity))
     if folder.exists() and not folder.is_dir():
@@ -54,9 +58,8 @@ def open_run(folder: Path, command: str, identity: Record, sources: Record) -> I
         else:
             packages = {name: version(name) for name in ("unstuck", "torch", "transformers")}
             names = {key: None if value is None else str(value) for key, value in sources.items()}
-            write_json(
-                config, {"format": FORMAT, "command": command, **identity, "sources": names, "packages": packages}
-            )
+            stored = {"format": FORMAT, "command": command, **identity, **(about or {})}
+            write_json(config, stored | {"sources": names, "packages": packages})
         yield
     finally:
         lock.release()
@@ -64,6 +67,7 @@ def open_run(folder: Path, command: str, identity: Record, sources: Record) -> I
 
 def default_folder(name: str, identity: Record) -> Path:
     """The same settings give the same folder, so that repeating a command resumes it."""
+    name = re.sub(r"[^\w-]+", "-", name)[:80]
     return Path("runs") / f"{name}-{sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:8]}"
 
 

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from random import Random
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import ClassVar, Generic, TypeVar
 
 import torch
 
@@ -12,8 +12,7 @@ from unstuck.agent.conversation import Conversation
 from unstuck.agent.dialogues import DIALOGUES, Scene
 from unstuck.agent.layouts import LAYOUTS
 from unstuck.agent.prompter import Prompter
-from unstuck.agent.settings import CAUSAL_DEFAULTS, AgentSettings
-from unstuck.envs.base import Env, Task
+from unstuck.agent.settings import AgentSettings, defaults_for
 from unstuck.errors import InputError
 from unstuck.models.families import SCRATCH
 from unstuck.models.linear import training_dtype
@@ -23,6 +22,7 @@ from unstuck.models.network import Network, Rows
 from unstuck.models.scratch import new_model
 from unstuck.models.tree import Branch, Tree
 from unstuck.seeds import derive_seed
+from unstuck.training.coach import Coach
 from unstuck.training.demonstrations import Demonstrations, Example
 from unstuck.training.lessons import Lesson, Lessons
 from unstuck.training.settings import SftSettings
@@ -35,12 +35,11 @@ _SURVEY = 10_000  # turns from which a new tokenizer and the reply's length are 
 
 
 class Course(ABC, Generic[Batch]):
-    protocols: ClassVar[tuple[str, ...]]
     causal: ClassVar[bool]
     model: Model
 
-    def __init__(self, s: SftSettings, start: Model | None) -> None:
-        self.s, self._start = s, start
+    def __init__(self, s: SftSettings, coach: Coach, start: Model | None) -> None:
+        self.s, self.coach, self._start = s, coach, start
         # A β that was tuned for the old weights says nothing about the new.
         self._taught = {key: value for key, value in (start.agent_defaults if start else {}).items() if key != "betas"}
         self.prompt: str = s.prompt or self._taught.get("prompt", "react" if start else "compact")
@@ -61,26 +60,29 @@ class Course(ABC, Generic[Batch]):
         if taught.get("prompt") != self.prompt:
             taught = {"prompt": self.prompt} | ({"turns": 30} if self.prompt == "compact" and not self.causal else {})
         longest = max(map(model.require_chat().encode, set(replies)), key=len)
+        usual = AgentSettings.of(defaults_for(self.causal, taught, self.coach.envs[0].attempts, model.context))
         if s.reply_tokens:
             taught["reply_tokens"] = s.reply_tokens
         elif self.prompt == "compact" or model.network.traits.family == SCRATCH:
             taught["reply_tokens"] = max(len(longest) + 1, taught.get("reply_tokens", 0))
+        elif usual.reply_tokens <= len(longest):
+            taught["reply_tokens"] = min(len(longest) + 1, model.context // 2)
         model.agent_defaults = taught
-        defaults: dict[str, Any] = CAUSAL_DEFAULTS if self.causal else {}
-        settings = AgentSettings.of(defaults | taught)
+        settings = AgentSettings.of(usual.model_dump() | taught)
         if len(longest) >= settings.reply_tokens:
-            raise InputError(f"the reply {model.require_chat().decode(longest)!r} is too long; raise reply_tokens")
+            shown = model.require_chat().decode(longest)[:80]
+            raise InputError(f"the reply {shown!r} has {len(longest)} tokens; raise reply_tokens above that")
         return settings
 
 
 class DiffusionCourse(Course[list[Example]]):
     """The loss is the masked-diffusion bound of the reply or of the goal, per token."""
 
-    protocols, causal = ("agentboard", "native"), False
+    causal = False
 
-    def __init__(self, s: SftSettings, envs: Sequence[Env], tasks: Sequence[Task], start: Model | None) -> None:
-        super().__init__(s, start)
-        self.data, layout = Demonstrations(envs, tasks, s.slips, s.goal_share, s.decoys), LAYOUTS[self.prompt]
+    def __init__(self, s: SftSettings, coach: Coach, start: Model | None) -> None:
+        super().__init__(s, coach, start)
+        self.data, layout = Demonstrations(coach, s.goal_share, s.decoys), LAYOUTS[self.prompt]
         survey = list(islice(self.data.moments(derive_seed(s.seed, "survey")), min(_SURVEY, s.steps * s.batch)))
         texts = ("".join(text for _, text in layout.pieces(m.situation)) + layout.write(m.advice) for m in survey)
         settings = self._prepare(texts, (layout.write(moment.advice) for moment in survey))
@@ -88,8 +90,8 @@ class DiffusionCourse(Course[list[Example]]):
 
     def batches(self, step: int, count: int) -> Iterator[list[Example]]:
         size, rng = self.s.batch, Random(derive_seed(self.s.seed, "masks", step))
-        moments = islice(self.data.moments(derive_seed(self.s.seed, "play", step)), count * size)
-        examples = [self.data.example(moment, self.prompter, rng) for moment in moments]
+        moments = self.data.moments(derive_seed(self.s.seed, "play", step))
+        examples = list(islice(self.data.examples(moments, self.prompter, rng), count * size))
         rng.shuffle(examples)
         # Batches of similar length waste little on padding. Sorting only a few at a time keeps each of them varied.
         for first in range(0, len(examples), _SORTED_BATCHES * size):
@@ -102,17 +104,21 @@ class DiffusionCourse(Course[list[Example]]):
 
 
 class CausalCourse(Course[list[Branch]]):
-    """The loss is the cross-entropy of replies and reflections, per token. An example is one episode's tree."""
+    """The loss is the cross-entropy of replies, goals and reflections, per token. An example is one episode's tree."""
 
-    protocols, causal = ("r3l",), True
+    causal = True
 
-    def __init__(self, s: SftSettings, envs: Sequence[Env], tasks: Sequence[Task], start: Model | None) -> None:
-        super().__init__(s, start)
+    def __init__(self, s: SftSettings, coach: Coach, start: Model | None) -> None:
+        super().__init__(s, coach, start)
         if start is None and self.prompt != "compact":
             raise InputError("a new causal model has no chat template; leave --prompt out")
-        self.data, layout = Lessons(envs, tasks, s.slips), DIALOGUES[self.prompt]
+        self.data, layout = Lessons(coach, s.goal_share, s.decoys), DIALOGUES[self.prompt]
         survey = list(islice(self.data.draw(derive_seed(s.seed, "survey")), min(_SURVEY // 10, s.steps * s.batch)))
-        replies = (layout.write(reply) for lesson in survey for reply in lesson.advice)
+        replies = (
+            layout.under(lesson.base.situations[0].briefing).write(reply)
+            for lesson in survey
+            for reply in lesson.advice
+        )
         settings = self._prepare((text for lesson in survey for text in self._texts(lesson)), replies)
         self.conversation = Conversation(self.model, settings)
 
@@ -136,6 +142,8 @@ class CausalCourse(Course[list[Branch]]):
         for situation, step, reply in zip(base.situations, base.steps, lesson.advice, strict=False):
             scene = Scene(situation.goal, 0, step.observation, situation.actions, base.situations[0].actions, ())
             yield f"{layout.message(scene)} >{layout.write(reply)}"
+        if lesson.explained:
+            yield layout.witness("") + layout.why(lesson.advice[0].action)
         if lesson.reflection:
             yield layout.request(base.closing(), [decision.action for decision in base.decisions], lesson.critique)
             yield lesson.review()

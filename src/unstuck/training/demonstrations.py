@@ -5,23 +5,24 @@ Each step gives one of three examples, and none shows a slip as the right action
 
 - the expert's reply, masked;
 - the goal masked, in the scorer's layout, followed by the expert's action;
-- a decoy: an unrelated goal masked, followed by a wrong action. Once the history has given the goal away, plain
-  p(goal | state, action) is the same for all actions. Decoys teach that an aimless action explains no goal.
+- a decoy: an unrelated goal masked, followed by a wrong action.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from random import Random
 from typing import NamedTuple
 
-from unstuck.agent.decision import Decision
-from unstuck.agent.episodes import MAX_STEPS, Episode, play
+from unstuck.agent.episodes import Episode
 from unstuck.agent.layouts import Reply
 from unstuck.agent.prompter import Prompter
 from unstuck.envs.base import Env, Situation, Task
+from unstuck.errors import InputError
+from unstuck.training.coach import Coach, slip
 
 _WHOLE_SPAN = 0.4  # with any of a short span visible the rest is easy, so this share hides all of it
 _NO_OPENING = 0.25  # a user's own loop need not pass the first observation
+_UNFIT = 100  # examples in a row, after which none is expected to fit
 
 
 class Moment(NamedTuple):
@@ -38,9 +39,7 @@ class Example(NamedTuple):
 
 @dataclass(frozen=True)
 class Demonstrations:
-    envs: Sequence[Env]
-    tasks: Sequence[Task]
-    slips: float
+    coach: Coach
     goal_share: float
     decoys: float
 
@@ -48,13 +47,24 @@ class Demonstrations:
         """Endless, and the same for the same seed."""
         rng = Random(seed)
         while True:
-            yield from self._episode(rng.choice(self.envs), rng.choice(self.tasks), rng)
+            yield from self._episode(rng.choice(self.coach.envs), rng.choice(self.coach.tasks), rng)
+
+    def examples(self, moments: Iterator[Moment], prompter: Prompter, rng: Random) -> Iterator[Example]:
+        """Of the moments whose goal and reply fit the model. Half a reply would teach it to stop short."""
+        unfit = 0
+        for moment in moments:
+            try:
+                yield self.example(moment, prompter, rng)
+                unfit = 0
+            except InputError:
+                if (unfit := unfit + 1) >= _UNFIT:
+                    raise
 
     def example(self, moment: Moment, prompter: Prompter, rng: Random) -> Example:
         situation, advice = moment
         action, of_goal = advice.action, rng.random() < self.goal_share
-        if of_goal and rng.random() < self.decoys and (wrong := [a for a in situation.actions if a != action]):
-            situation, action = replace(situation, goal=rng.choice(self.tasks).goal), slip(wrong, rng)
+        if of_goal and rng.random() < self.decoys:
+            situation, action = self.coach.decoy(situation, action, rng)
         context, span = prompter.prompt(situation, scoring=of_goal)
         tail = prompter.candidate(action).ids if of_goal else prompter.reply(advice)
         positions = range(*span) if of_goal else range(len(context), len(context) + len(tail))
@@ -64,23 +74,10 @@ class Demonstrations:
     def _episode(self, env: Env, task: Task, rng: Random) -> list[Moment]:
         moments = []
 
-        def decide(situations: Sequence[Situation], _: Sequence[int]) -> list[Decision]:
-            (situation,) = situations
-            advice = Reply(*env.expert(situation))
-            played = slip(situation.actions, rng) if situation.actions and rng.random() < self.slips else advice.action
-            shown = replace(situation, opening="") if rng.random() < _NO_OPENING else situation
-            moments.append(Moment(shown, advice))
-            return [Decision(played, advice.thought)]
+        def choose(situation: Situation, advice: Reply) -> str:
+            slips = situation.actions and rng.random() < self.coach.slips
+            played = slip(situation.actions, rng) if slips else advice.action
+            moments.append(Moment(replace(situation, opening="") if rng.random() < _NO_OPENING else situation, advice))
+            return played
 
-        (episode,) = play(env, decide, [Episode(task, 0)], env.step_limit or MAX_STEPS, 1)
-        if episode.error:
-            raise RuntimeError(f"the environment failed on {task.id}: {episode.error}")
-        return moments
-
-
-def slip(actions: Sequence[str], rng: Random) -> str:
-    """Half of the slips pick the verb first; otherwise nearly all would be moves, which most valid actions are."""
-    if rng.random() < 0.5:
-        verb = rng.choice(sorted({action.split()[0] for action in actions}))
-        actions = [action for action in actions if action.split()[0] == verb]
-    return rng.choice(actions)
+        return moments if self.coach.play(env, Episode(task, 0), choose) else []

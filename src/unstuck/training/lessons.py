@@ -1,4 +1,4 @@
-"""An expert's play, as what a causal model learns from: acting, reflecting, and following guidance.
+"""An expert's play, as what a causal model learns from: acting, explaining, reflecting, and following guidance.
 
 The expert is made to slip, at times fatally. Whatever was played, the reply to learn at each turn is the expert's.
 Reflections are program-labelled: they compare each action with the expert's, and the expert sees only the transcript.
@@ -6,16 +6,17 @@ Reflections are program-labelled: they compare each action with the expert's, an
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from random import Random
 
 from unstuck.agent.conversation import Conversation
-from unstuck.agent.decision import Decision
-from unstuck.agent.episodes import MAX_STEPS, Episode, play
+from unstuck.agent.episodes import Episode
 from unstuck.agent.layouts import Reply
 from unstuck.agent.reflection import Reflection
-from unstuck.envs.base import Env, Situation, Task
+from unstuck.envs.base import Env, Situation
 from unstuck.models.tree import Branch
-from unstuck.training.demonstrations import slip
+from unstuck.seeds import derive_seed
+from unstuck.training.coach import Coach, slip
 
 _LOST = 0.15  # episodes in which, from some turn on, every action is a slip
 _GARBLED = 0.3  # slips that are the right action with one wrong word, which is how a weak model errs
@@ -33,15 +34,21 @@ class Lesson:
     reflection: Reflection | None = None
     critique: bool = False
     guided: list[tuple[Situation, Reply]] = field(default_factory=list)
+    explained: list[tuple[Situation, str]] = field(default_factory=list)
+    """Actions after which the goal is to be told, in reverse scoring's order."""
 
     def branches(self, conversation: Conversation) -> list[Branch]:
+        context = conversation.context
         moments = [*zip(self.base.situations, self.advice, strict=False), *self.guided]
-        pairs = [(conversation.prompt(situation), conversation.reply(reply)) for situation, reply in moments]
+        pairs = [(conversation.prompt(one), conversation.reply(reply, one.briefing)) for one, reply in moments]
+        explanations = [conversation.explanations(one, [action])[0] for one, action in self.explained if pairs[0][0]]
         if self.reflection is not None:
             reply = conversation.chat.encode(self.review()) + conversation.stop
             end, closing = self.base.last_situation(), self.base.closing()
             pairs.append((conversation.request(end, closing, len(reply), fresh=False, critique=self.critique), reply))
-        return [Branch(prompt, reply) for prompt, reply in pairs if prompt]
+        return [
+            Branch(prompt, reply) for prompt, reply in pairs if prompt and len(prompt) + len(reply) <= context
+        ] + explanations
 
     def review(self) -> str:
         assert self.reflection is not None
@@ -50,20 +57,28 @@ class Lesson:
 
 @dataclass(frozen=True)
 class Lessons:
-    envs: Sequence[Env]
-    tasks: Sequence[Task]
-    slips: float
+    coach: Coach
+    goal_share: float
+    decoys: float
 
     def draw(self, seed: int) -> Iterator[Lesson]:
         """Endless, and the same for the same seed."""
-        rng = Random(seed)
+        coach, rng, goals = self.coach, Random(seed), Random(derive_seed(seed, "goals"))
         while True:
-            env = rng.choice(self.envs)
-            lost_from = rng.randrange(8) if rng.random() < _LOST * bool(self.slips) else None
-            lesson = Lesson(*_play(env, Episode(rng.choice(self.tasks), 0), self.slips, lost_from, None, rng))
-            if rng.random() < _REVIEWED:
-                self._review(env, lesson, rng)
-            yield lesson
+            env = rng.choice(coach.envs)
+            lost_from = rng.randrange(8) if rng.random() < _LOST * bool(coach.slips) else None
+            base = Episode(rng.choice(coach.tasks), 0)
+            if advice := coach.play(env, base, partial(_choose, coach.slips, lost_from, rng)):
+                lesson = Lesson(base, advice)
+                if rng.random() < _REVIEWED:
+                    self._review(env, lesson, rng)
+                # Whole episodes, since an episode's explanations share their log.
+                if goals.random() < self.goal_share:
+                    lesson.explained = [
+                        coach.decoy(one, action, goals) if goals.random() < self.decoys else (one, action)
+                        for one, (_, action) in zip(base.situations, advice, strict=False)
+                    ]
+                yield lesson
 
     def _review(self, env: Env, lesson: Lesson, rng: Random) -> None:
         lesson.reflection = reflection = label(lesson.base, lesson.advice)
@@ -73,8 +88,9 @@ class Lessons:
         if rng.random() < _POOR_ADVICE and (actions := lesson.base.situations[pivot].actions):
             reflection = reflection.model_copy(update={"improvement_suggestion": _advise(slip(actions, rng))})
         pivot *= not lesson.critique  # a critique is followed by a whole rerun
-        retry, advice = _play(env, lesson.base.retry(reflection.guidance(pivot)), 0, None, pivot + _GUIDED_TURNS, rng)
-        lesson.guided = list(zip(retry.situations[pivot:], advice, strict=False))
+        retry = lesson.base.retry(reflection.guidance(pivot))
+        advice = self.coach.play(env, retry, partial(_choose, 0, None, rng), pivot + _GUIDED_TURNS)
+        lesson.guided = list(zip(retry.situations[retry.own_turn :], advice, strict=False))
 
 
 def label(episode: Episode, advice: Sequence[Reply]) -> Reflection:
@@ -100,26 +116,12 @@ def _advise(action: str) -> str:
     return f"Try {action}"
 
 
-def _play(
-    env: Env, episode: Episode, slips: float, lost_from: int | None, stop_at: int | None, rng: Random
-) -> tuple[Episode, list[Reply]]:
-    advice = []
-
-    def decide(situations: Sequence[Situation], _: Sequence[int]) -> list[Decision]:
-        (situation,) = situations
-        advice.append(Reply(*env.expert(situation)))
-        thought, action = advice[-1]
-        if situation.actions and lost_from is not None and len(situation.history) >= lost_from:
-            action = rng.choice(situation.actions)
-        elif situation.actions and rng.random() < slips:
-            action = _garble(action, situation, rng) if rng.random() < _GARBLED else slip(situation.actions, rng)
-        return [Decision(action, thought)]
-
-    limit = env.step_limit or MAX_STEPS
-    (episode,) = play(env, decide, [episode], min(stop_at or limit, limit), 1)
-    if episode.error:
-        raise RuntimeError(f"the environment failed on {episode.task.id}: {episode.error}")
-    return episode, advice
+def _choose(slips: float, lost_from: int | None, rng: Random, situation: Situation, advice: Reply) -> str:
+    if situation.actions and lost_from is not None and len(situation.history) >= lost_from:
+        return rng.choice(situation.actions)
+    if situation.actions and rng.random() < slips:
+        return _garble(advice.action, situation, rng) if rng.random() < _GARBLED else slip(situation.actions, rng)
+    return advice.action
 
 
 def _garble(action: str, situation: Situation, rng: Random) -> str:

@@ -7,21 +7,27 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field
 
 from unstuck.errors import InputError
-from unstuck.settings import Commas, Count, Machine, Name, Word, World
+from unstuck.settings import Commas, Count, Machine, Name, Tracked, Word, World
 from unstuck.training.methods import Method, method_named
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Positive = Annotated[float, Field(gt=0)]
 Weight = Annotated[float, Field(ge=0)]
 
+EVAL_TASKS = 200
+SOURCES = {"out", "model", "data", "labels", "question_column", "answer_column", "device", "track"}
+"""Settings that say where things are. A run is known by the versions of what is found there."""
 
-class SftSettings(World):
+
+class SftSettings(Tracked, World):
     model: Name | None = None
     """The checkpoint to start from. Without one, a new model and tokenizer are trained from scratch."""
     out: Path | None = None
     """The run folder. The model ends up in its final/."""
+    transcripts: Path | None = None
+    """Learn from the successful episodes of this file or run folder, in place of the expert."""
     protocols: Annotated[tuple[Word, ...], Commas] = ()
-    """The expert plays under each of these: by default agentboard and native, or r3l for a causal model."""
+    """The expert plays under each of these: by default agentboard and native, or train's own for a causal model."""
     steps: Count = 2000
     batch: Count = 32
     """Examples in a step: turns for a diffusion model, episodes for a causal one."""
@@ -30,7 +36,7 @@ class SftSettings(World):
     decay: Share = 0.7
     """The last share of the steps, over which the learning rate falls to 0."""
     goal_share: Share = 0.35
-    """The share of examples that mask the goal. Reverse scoring is learnt from these."""
+    """The share of examples that ask for the goal. Reverse scoring is learnt from these."""
     slips: Share = 0.15
     """How often a random valid action is played in place of the expert's."""
     decoys: Share = 0.3
@@ -50,7 +56,7 @@ class SftSettings(World):
     """cpu, cuda, cuda:N or mps. By default, the best one present."""
 
 
-class TrainSettings(Machine, World):
+class TrainSettings(Tracked, Machine, World):
     model: Name = "starter-causal"
     """A hub id, a folder or starter-causal."""
     out: Path | None = None
@@ -77,7 +83,7 @@ class TrainSettings(Machine, World):
     temperature: Positive = 1.0
     """Of the rollouts. Evaluation uses 0.4."""
     reply_tokens: Count | None = None
-    """The longest reply: by default the model's own, or 512."""
+    """The longest reply: by default the model's own, or 512; for questions 4,096, up to a quarter of the context."""
     turns: Count | None = None
     """The most recent turns that the prompt shows; by default all."""
     context: Count | None = None
@@ -118,7 +124,7 @@ class TrainSettings(Machine, World):
     """The length of a reply at which dapo's penalty starts."""
 
     eval_split: str | None = None
-    """Held-out tasks to watch: by default test for household and valid_seen for alfworld."""
+    """Held-out tasks to watch: by default the environment's validation split."""
     eval_tasks: Count | None = None
     """At most this many of them: by default 200, or 20 for a pretrained model with no GPU."""
     eval_every: Count = 20

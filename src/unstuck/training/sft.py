@@ -1,54 +1,79 @@
-"""Teaches a diffusion or a causal model from an expert's play.
+"""Teaches a diffusion or a causal model from an expert's play, or from transcripts.
 
 Steps come in rounds; a round's examples depend on the seed and its number alone, and a checkpoint follows each, so a
 resumed run is exact.
 """
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from time import perf_counter
 from typing import Any
 
-from unstuck.envs import data_version, make_env
+from unstuck.envs import EnvLike, data_version, open_env, tasks_of
 from unstuck.errors import InputError
 from unstuck.models import locate
 from unstuck.models.families import SCRATCH
 from unstuck.models.load import load_model
 from unstuck.runs.folder import append, default_folder, open_run, read_log, replacing_folder, rewrite_log
+from unstuck.runs.tracking import Track, require_tracker, tracking
+from unstuck.training.coach import Coach
 from unstuck.training.courses import CausalCourse, Course, DiffusionCourse
 from unstuck.training.optimizer import Optimizer
-from unstuck.training.settings import SftSettings
+from unstuck.training.settings import SOURCES, SftSettings
+from unstuck.training.transcripts import Transcripts
 
 ROUND = 200
 
 
-def sft(*, progress: Callable[[int, int, str], None] | None = None, **settings: Any) -> Path:
+def sft(
+    *, env: EnvLike | None = None, progress: Callable[[int, int, str], None] | None = None, **settings: Any
+) -> Path:
     """Train, and return the folder of the finished model. Keywords are the fields of `SftSettings`."""
     s = SftSettings.of(settings)
+    name = env or s.env
+    require_tracker(s.track)
     if s.model is not None and s.model_fields_set & {"kind", "width", "layers"}:
         raise InputError("kind, width and layers shape a new model; leave them out when starting from --model")
-    world = make_env(s.env, data=s.data)
-    split = s.split or world.training_split
-    tasks = world.tasks(split)
-    start = None if s.model is None else load_model(s.model, dtype="float32", device=s.device)
-    kind = CausalCourse if (start.network.traits.causal if start else s.kind == "causal") else DiffusionCourse
-    course = kind(s, [make_env(s.env, data=s.data, protocol=p) for p in s.protocols or kind.protocols], tasks, start)
-    model = course.model
-    identity = {
-        "settings": s.model_dump(mode="json", exclude={"out", "model", "data", "device"}) | {"split": split},
-        "versions": {"model": model.folder and locate.version(model.folder), "data": data_version(tasks)},
-    }
-    out = s.out or default_folder(f"sft-{s.env}", identity)
-    with open_run(out, "sft", identity, {"model": s.model, "data": s.data}):
-        if not (out / "final").exists():
-            _train(course, s, out, progress)
-            with replacing_folder(out / "final") as partial:
-                model.save(partial)
-        (out / "checkpoint.safetensors").unlink(missing_ok=True)
+    with ExitStack() as stack:
+        world = stack.enter_context(open_env(name, s, training=True))
+        split = s.split or world.training_split
+        recorded = s.transcripts and Transcripts(s.transcripts, world if env else None)
+        tasks = tasks_of(recorded or world, split)
+        (recorded or world).require_expert(tasks)
+        start = None if s.model is None else load_model(s.model, dtype="float32", device=s.device)
+        causal = start.network.traits.causal if start else s.kind == "causal"
+        if recorded:
+            coach = Coach([recorded], tasks, slips=0)
+        else:
+            usual = [one for one in ("agentboard", "native") if one in world.protocols]
+            usual = [world.protocol] if causal or world is env else usual
+            envs = [
+                world if one == world.protocol else stack.enter_context(open_env(name, s, protocol=one))
+                for one in s.protocols or usual
+            ]
+            coach = Coach(envs, tasks, s.slips)
+        course = (CausalCourse if causal else DiffusionCourse)(s, coach, start)
+        model = course.model
+        named = {key: value for key, value in world.describe().items() if key in ("env", "code")}
+        identity = {
+            "settings": s.model_dump(mode="json", exclude={*SOURCES, "transcripts"}) | {"split": split} | named,
+            "versions": {"model": model.folder and locate.version(model.folder), "data": data_version(tasks)},
+        }
+        out = s.out or default_folder(f"sft-{named['env']}", identity)
+        with open_run(out, "sft", identity, {"model": s.model, "data": s.transcripts or s.data}):
+            if not (out / "final").exists():
+                with tracking(s.track, out) as track:
+                    _train(course, s, out, progress, track)
+                with replacing_folder(out / "final") as partial:
+                    model.save(partial)
+            (out / "checkpoint.safetensors").unlink(missing_ok=True)
     return out / "final"
 
 
-def _train(course: Course[Any], s: SftSettings, out: Path, progress: Callable[[int, int, str], None] | None) -> None:
+def _train(
+    course: Course[Any], s: SftSettings, out: Path, progress: Callable[[int, int, str], None] | None, track: Track
+) -> None:
     network, checkpoint, metrics = course.model.network, out / "checkpoint.safetensors", out / "metrics.jsonl"
     small = network.traits.family == SCRATCH
     peak = s.lr or (4e-3 if small else 2e-5)
@@ -63,9 +88,10 @@ def _train(course: Course[Any], s: SftSettings, out: Path, progress: Callable[[i
             lr = peak * min((step + 1) / warmup, 1.0, (s.steps - step) / max(s.decay * s.steps, 1))
             norm = optimizer.step(lr)
             step += 1
-            append(
-                metrics, {"step": step, **measured, "lr": lr, "grad_norm": norm, "seconds": perf_counter() - started}
-            )
+            measured |= {"lr": lr, "grad_norm": norm, "seconds": perf_counter() - started}
+            append(metrics, {"step": step, **measured, "errors": course.coach.errors})
+            track(step, {"train": measured})
+            course.coach.errors = 0
             if progress:
                 progress(step, s.steps, f"loss {measured['loss']:.3f}")
         optimizer.save(checkpoint, step)

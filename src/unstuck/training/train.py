@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from functools import lru_cache
 from pathlib import Path
-from statistics import fmean
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
@@ -16,9 +15,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unstuck.agent.episodes import Episode, play
-from unstuck.envs import EnvLike, data_version, open_env
+from unstuck.envs import EnvLike, data_version, open_env, tasks_of
 from unstuck.envs.base import Env, Task
 from unstuck.errors import CrashError, InputError
+from unstuck.evaluation.metrics import mean
 from unstuck.models import locate
 from unstuck.runs.folder import (
     Record,
@@ -30,8 +30,9 @@ from unstuck.runs.folder import (
     rewrite_log,
     write_json,
 )
+from unstuck.runs.tracking import Track, require_tracker, tracking
 from unstuck.seeds import derive_seed
-from unstuck.training.settings import TrainSettings
+from unstuck.training.settings import EVAL_TASKS, SOURCES, TrainSettings
 
 if TYPE_CHECKING:
     from unstuck.training.trainer import Trainer
@@ -55,19 +56,18 @@ def train(
     """
     s = TrainSettings.of(settings | {"model": model})
     method = s.resolved_method()
+    require_tracker(s.track)
     with open_env(env, s, training=True) as world:
-        split, watched = s.split or world.training_split, s.eval_split or world.validation_split
-        if s.eval_split == split:
-            raise InputError(f"eval_split is the training split, {split}; evaluation needs held-out tasks")
-        watched = None if watched == split else watched
-        tasks, held_out = world.tasks(split), world.tasks(watched) if watched else []
+        split = s.split or world.training_split
+        tasks = tasks_of(world, split)
+        watched, held_out = held_out_tasks(world, tasks, s)
         source = locate.locate(s.model)
         trainer = _trainer(source, world, s)
         held_out = list(held_out[: trainer.eval_tasks])
         resolved = {"split": split, "eval_split": watched, "lr": trainer.lr, "tasks": trainer.tasks}
         resolved |= {"dtype": str(trainer.dtype).removeprefix("torch."), "max_steps": trainer.explorer.max_steps}
         identity = {
-            "settings": s.model_dump(mode="json", exclude={"out", "model", "data", "device", "save_every"})
+            "settings": s.model_dump(mode="json", exclude={*SOURCES, "save_every"})
             | trainer.agent.settings.model_dump(mode="json", include=set(s.agent_names))
             | world.describe()
             | resolved,
@@ -79,14 +79,32 @@ def train(
             },
         }
         out = s.out or default_folder(f"train-{world.describe()['env']}", identity)
-        with open_run(out, "train", identity, {"model": s.model, "data": s.data}):
+        with open_run(
+            out, "train", identity, s.model_dump(include={"model", "data", "question_column", "answer_column"})
+        ):
             if not (out / "final").exists():
-                _run(trainer, tasks, held_out, out, progress)
+                with tracking(s.track, out) as track:
+                    _run(trainer, tasks, held_out, out, progress, track)
                 with replacing_folder(out / "final") as partial:
-                    trainer.save(partial, str(source.resolve()) if source.parent.name != "snapshots" else s.model)
+                    trainer.save(partial, s.model if locate.is_from_hub(source) else str(source.resolve()))
             summary = _summarize(out, watched)
             write_json(out / "summary.json", summary)
     return summary | {"folder": str(out)}
+
+
+def held_out_tasks(env: Env, tasks: Sequence[Task], s: TrainSettings) -> tuple[str | None, Sequence[Task]]:
+    """The split on which training is watched, and its tasks. One file may serve as two splits, so they are compared."""
+    watched = s.eval_split or env.validation_split
+    held_out = tasks_of(env, watched) if watched else []
+    trained = set(tasks) if isinstance(tasks, list) else tasks
+    if not any(task in trained for task in held_out[: s.eval_tasks or EVAL_TASKS]):
+        return watched, held_out
+    if s.eval_split:
+        raise InputError(
+            f"eval_split {watched} shares tasks with the training split; evaluation needs held-out ones, "
+            "as in --split 'train[300:]' --eval-split 'train[:300]'"
+        )
+    return None, []
 
 
 def _trainer(source: Path, env: Env, s: TrainSettings) -> "Trainer":
@@ -97,7 +115,12 @@ def _trainer(source: Path, env: Env, s: TrainSettings) -> "Trainer":
 
 
 def _run(
-    trainer: "Trainer", tasks: Sequence[Task], held_out: Sequence[Task], out: Path, progress: Progress | None
+    trainer: "Trainer",
+    tasks: Sequence[Task],
+    held_out: Sequence[Task],
+    out: Path,
+    progress: Progress | None,
+    track: Track,
 ) -> None:
     from unstuck.training.logs import episode_lines, rollout_metrics
 
@@ -109,8 +132,13 @@ def _run(
         rewrite_log(out / log, (line for line in read_log(out / log) if saved and line["step"] <= step))
     if progress:
         progress(step, s.steps, "starting")
+
+    def watch(step: int) -> None:
+        append(out / "evaluations.jsonl", line := {"step": step} | _evaluate(trainer, held_out))
+        track(step, {"held_out": line})
+
     if held_out and not saved:
-        append(out / "evaluations.jsonl", {"step": 0} | _evaluate(trainer, held_out))
+        watch(0)
     while step < s.steps:
         started = perf_counter()
         groups = trainer.explore(step, _tasks_at(tasks, step, trainer.tasks, s.seed))
@@ -126,8 +154,9 @@ def _run(
         step += 1
         seconds = {"rollout_seconds": explored - started, "update_seconds": perf_counter() - explored}
         append(out / "metrics.jsonl", {"step": step} | measured | seconds)
+        track(step, {"train": measured | seconds})
         if held_out and (step % s.eval_every == 0 or step == s.steps):
-            append(out / "evaluations.jsonl", {"step": step} | _evaluate(trainer, held_out))
+            watch(step)
         if step % s.sync == 0 and step - last_saved >= s.save_every and step < s.steps:
             trainer.optimizer.save(checkpoints / f"step-{step:08}.safetensors", last_saved := step)
             for old in sorted(checkpoints.glob("step-*.safetensors"))[:-_KEPT]:
@@ -153,15 +182,15 @@ def _evaluate(trainer: "Trainer", tasks: Sequence[Task]) -> Record:
 
     model, explorer = replace(trainer.model), trainer.explorer
     model.engine = trainer.new_engine()
-    agent = Agent(model, "sample", **trainer.s.agent_settings())
+    agent = Agent(model, "sample", attempts=explorer.env.attempts, **trainer.s.agent_settings())
     episodes = (Episode(task, _EVAL_SEED) for task in tasks)
     played = list(play(explorer.env, agent.decide_all, episodes, explorer.max_steps, explorer.width))
     finished = [episode for episode in played if episode.error is None]
     return {
         "episodes": len(played),
         "errors": len(played) - len(finished),
-        "success_rate": fmean(episode.end == "success" for episode in finished) if finished else None,
-        "reward": fmean(episode.reward for episode in finished) if finished else None,
+        "success_rate": mean(episode.end == "success" for episode in finished),
+        "reward": mean(episode.reward for episode in finished),
     }
 
 

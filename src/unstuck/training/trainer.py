@@ -9,8 +9,8 @@ from typing import Self
 import torch
 
 from unstuck.agent.agent import Agent
-from unstuck.agent.conversation import Conversation
 from unstuck.agent.episodes import MAX_STEPS
+from unstuck.agent.local import CausalSpeaker
 from unstuck.agent.reflection import Reviewer
 from unstuck.envs.base import Env, Task
 from unstuck.errors import InputError
@@ -28,7 +28,7 @@ from unstuck.training.credit import Credit
 from unstuck.training.explore import Explorer, Group
 from unstuck.training.losses import Objective, Trajectory
 from unstuck.training.optimizer import Optimizer
-from unstuck.training.settings import TrainSettings
+from unstuck.training.settings import EVAL_TASKS, TrainSettings
 
 _WIDTH = 1024  # episodes in play at once
 
@@ -38,9 +38,9 @@ class Trainer:
         """`dtype` is that of the arithmetic, in sampling and in training."""
         self.model, self.s, self.dtype, self.method = model, s, dtype, s.resolved_method()
         network, small = model.network, model.network.traits.family == SCRATCH
-        self.agent = Agent(model, "sample", **s.agent_settings(), temperature=s.temperature)
-        conversation = self.agent.prompter
-        assert isinstance(conversation, Conversation)
+        self.agent = Agent(model, "sample", attempts=env.attempts, **s.agent_settings(), temperature=s.temperature)
+        assert isinstance(self.agent.speaker, CausalSpeaker)
+        conversation = self.agent.speaker.prompter
         reviewer = None
         if self.method.explorer != "bases":
             limit = s.reflection_tokens or min(4096, conversation.context // 5)
@@ -56,7 +56,9 @@ class Trainer:
         self.optimizer = Optimizer(network.module, muon=False, beta2=0.999, weight_decay=0.01)
         self.lr = s.lr or (5e-4 if small else 1e-6) * (10 if s.lora else 1)
         # The paper's sizes are beyond a large model that has no GPU.
-        tasks, eval_tasks = (16, 200) if small else (96, 200) if network.device.type == "cuda" else (4, 20)
+        tasks, eval_tasks = (
+            (16, EVAL_TASKS) if small else (96, EVAL_TASKS) if network.device.type == "cuda" else (4, 20)
+        )
         self.tasks, self.eval_tasks = s.tasks or tasks, s.eval_tasks or eval_tasks
 
     @classmethod

@@ -1,0 +1,1 @@
+"""Environments in which each step is a whole attempt at a question."""
