@@ -133,10 +133,11 @@ class Index:
         hashes = np.array([derive_seed(term(word, stemmer)) for word in words(query)], np.int64)
         places = self._hashes.searchsorted(hashes) % len(self._hashes)
         counts = Counter(number for number in self._terms[places[self._hashes[places] == hashes]].tolist() if number)
-        starts = self._bm25.scores["indptr"]
+        starts, holders, weights = (self._bm25.scores[name] for name in ("indptr", "indices", "data"))
         kept = sorted(counts, key=lambda number: (starts[number + 1] - starts[number], number))[:MAX_TERMS]
-        # A repeated word counts each time, but is read once.
         scores: NDArray[np.float32] = self._bm25.get_scores_from_ids([one for one in kept if counts[one] == 1])
-        for times in sorted({counts[one] for one in kept} - {1}):
-            scores += times * self._bm25.get_scores_from_ids([one for one in kept if counts[one] == times])
+        # A repeated word counts each time. bm25s would also read it each time.
+        for number in (one for one in kept if counts[one] > 1):
+            own = slice(starts[number], starts[number + 1])
+            np.add.at(scores, holders[own], counts[number] * weights[own])
         return scores
