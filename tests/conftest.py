@@ -1,4 +1,5 @@
 import os
+import shutil
 import tarfile
 from pathlib import Path
 
@@ -73,3 +74,25 @@ def from_hub():
         return unstuck.load_model(folder, dtype="float32", device="cpu")
 
     return load
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("UNSTUCK_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def options(request):
+    """The least that an environment needs: no split and no labels. It skips where that is not there."""
+    folders = {"jericho": "jericho/jericho-game-suite", "webshop": "webshop", "math": "math/gsm8k"}
+
+    def of(name):
+        if name == "scienceworld" and not shutil.which("java"):
+            pytest.skip("there is no Java")
+        if name == "alfworld":
+            return {"data": request.getfixturevalue("games")}
+        return {"data": request.getfixturevalue("shared") / "data" / folders[name]} if name in folders else {}
+
+    return of

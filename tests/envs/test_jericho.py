@@ -192,7 +192,7 @@ def test_twenty_labels_without_names_go_by_position(stories, tmp_path):
     assert [(task.id, task.goal) for task in tasks] == [("library", "goal 6"), ("snacktime", "goal 9")]
 
 
-def test_an_unrecognised_build_plays_and_says_that_it_has_no_score(stories, caplog):
+def test_an_unrecognised_build_plays_and_says_that_it_has_no_score(stories):
     with closing(make_env("jericho", data=stories / "zork-mit")) as env:
         tasks = env.tasks(env.default_split)
         env.reset(tasks[0])
@@ -201,7 +201,8 @@ def test_an_unrecognised_build_plays_and_says_that_it_has_no_score(stories, capl
         assert env.describe()["unscored"] == ["zork1", "zork2", "zork3"]
         with pytest.raises(InputError, match="no walkthrough for zork1"):
             env.require_expert(tasks)
-    assert "does not recognise zork1, zork2, zork3, and gives no score" in caplog.text
+        with pytest.raises(InputError, match="no score for these builds of zork1, zork2, zork3"):
+            env.require_scores(tasks)
 
 
 def test_unrecognised_builds_stay_out_of_the_rates_unless_labels_score_them(stories, tmp_path):

@@ -252,8 +252,8 @@ def test_goals_are_webshops_in_webshops_order(real):
     assert [task.goal.partition(", and price lower")[0] for task in tasks] == plain
     assert len({task.id for task in tasks}) == 6910
     r3l = unstuck.make_env("webshop", data=real, training=True)
-    assert list(r3l.tasks(r3l.training_split)) == tasks[:4096]
-    assert list(r3l.tasks(r3l.default_split)) == tasks[4096:4196]
+    assert list(r3l.tasks("r3l_train")) == tasks[:4096]
+    assert list(r3l.tasks("r3l_test")) == tasks[4096:4196]
     assert list(r3l.tasks(r3l.validation_split)) == tasks[4196:4296]
 
 

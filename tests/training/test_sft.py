@@ -145,7 +145,9 @@ def test_transcripts_teach_the_successful_episodes_as_they_were_played(kind):
         return json.dumps({"goal": f"utter {word}", "turns": turns, **more})
 
     Path("log.jsonl").write_text("\n".join([row("red"), row("blue", success=True), row("never", success=False)]))
-    agent = Agent(sft(**SMALL | {"batch": 8}, transcripts="log.jsonl", kind=kind, steps=300, out="run"), "one-pass", temperature=0)
+    agent = Agent(
+        sft(**SMALL | {"batch": 8}, transcripts="log.jsonl", kind=kind, steps=300, out="run"), "one-pass", temperature=0
+    )
     assert [agent.decide(f"utter {word}").action for word in ("red", "blue")] == ["say red", "say blue"]
     assert agent.decide("utter red", [("say red", "Said.")]).action == "stop"
     assert len(agent.model.chat.encode(" never")) > 1

@@ -6,20 +6,20 @@ from dataclasses import asdict
 from unstuck.envs import open_env, tasks_of
 from unstuck.envs.base import Env, Task
 from unstuck.errors import CrashError, InputError, first_line
-from unstuck.evaluation.evaluate import resolve
+from unstuck.evaluation import evaluate
 from unstuck.evaluation.settings import EvalSettings
 from unstuck.models import locate
 from unstuck.models.server import checked_url, is_url
 from unstuck.runs.folder import Record
 from unstuck.runs.tracking import require_tracker
+from unstuck.training import train
 from unstuck.training.settings import SftSettings, TrainSettings
-from unstuck.training.train import held_out_tasks
 from unstuck.training.transcripts import Transcripts
 
 
 def plan_evaluation(s: EvalSettings) -> Record:
     with open_env(s.env, s) as env:
-        split, tasks, selectors, max_steps = resolve(env, s)
+        split, tasks, selectors, max_steps = evaluate.resolve(env, s)
         episodes = len(tasks) * len(set(s.seeds)) * max(len(selectors), 1)
         more = {"select": selectors or "the model's default", "seeds": s.seeds, "episodes": episodes}
         return _plan(s, env, split, tasks) | more | {"max_steps": max_steps}
@@ -28,8 +28,7 @@ def plan_evaluation(s: EvalSettings) -> Record:
 def plan_training(s: TrainSettings) -> Record:
     method = s.resolved_method()
     with open_env(s.env, s, training=True) as env:
-        split = s.split or env.training_split
-        watched, held_out = held_out_tasks(env, tasks := tasks_of(env, split), s)
+        split, tasks, watched, held_out = train.resolve(env, s)
         parts = ", ".join(f"{name} {value}" for name, value in asdict(method).items())
         more = {"method": f"{s.method} ({parts})", "steps": s.steps, "group": s.group}
         return _plan(s, env, split, tasks) | more | {"eval_split": watched and f"{watched}, {len(held_out):,} tasks"}

@@ -20,7 +20,7 @@ BUILT_IN = {
     "scienceworld": ("scienceworld.env:ScienceWorld", ("scienceworld",)),
     "babyai": ("babyai.env:BabyAI", ("minigrid",)),
     "jericho": ("jericho.env:Jericho", ("jericho",)),
-    "webshop": ("webshop.env:WebShop", ("bm25s", "rapidfuzz")),
+    "webshop": ("webshop.env:WebShop", ("bm25s", "rapidfuzz", "Stemmer")),
     "math": ("questions.math:Math", ("math_verify",)),
     "countdown": ("questions.countdown:Countdown", ()),
 }

@@ -177,6 +177,9 @@ class Env(ABC):
     def require_expert(self, tasks: Sequence[Task]) -> None:  # noqa: B027 - most environments have one for every task
         """Raise `InputError` unless the expert can play these tasks."""
 
+    def require_scores(self, tasks: Sequence[Task]) -> None:  # noqa: B027 - nearly all can score every task
+        """Raise `InputError` unless a win can be told from a loss in these tasks."""
+
     def describe(self) -> dict[str, Any]:
         """The settings that a run's results depend on, besides its tasks."""
         return {"env": type(self).__name__.lower(), "protocol": self.protocol}

@@ -81,6 +81,7 @@ def resolve(env: Env, s: EvalSettings) -> tuple[str, list[Task], list[str], int]
     tasks = tasks_of(env, split)[: s.limit]
     if len(tasks) > MAX_TASKS:
         raise InputError(f"the {split} split has {len(tasks):,} tasks; take at most {MAX_TASKS:,} with --limit")
+    env.require_scores(tasks)
     if EXPERT in selectors:
         env.require_expert(tasks)
     return split, list(tasks), selectors, s.max_steps or env.step_limit or MAX_STEPS

@@ -58,9 +58,7 @@ def train(
     method = s.resolved_method()
     require_tracker(s.track)
     with open_env(env, s, training=True) as world:
-        split = s.split or world.training_split
-        tasks = tasks_of(world, split)
-        watched, held_out = held_out_tasks(world, tasks, s)
+        split, tasks, watched, held_out = resolve(world, s)
         source = locate.locate(s.model)
         trainer = _trainer(source, world, s)
         held_out = list(held_out[: trainer.eval_tasks])
@@ -92,19 +90,22 @@ def train(
     return summary | {"folder": str(out)}
 
 
-def held_out_tasks(env: Env, tasks: Sequence[Task], s: TrainSettings) -> tuple[str | None, Sequence[Task]]:
-    """The split on which training is watched, and its tasks. One file may serve as two splits, so they are compared."""
+def resolve(env: Env, s: TrainSettings) -> tuple[str, Sequence[Task], str | None, Sequence[Task]]:
+    """The training split and its tasks, then the same of the split on which training is watched, if there is one."""
+    split = s.split or env.training_split
+    env.require_scores(tasks := tasks_of(env, split))
     watched = s.eval_split or env.validation_split
     held_out = tasks_of(env, watched) if watched else []
+    # One file may serve as two splits, so names do not tell.
     trained = set(tasks) if isinstance(tasks, list) else tasks
     if not any(task in trained for task in held_out[: s.eval_tasks or EVAL_TASKS]):
-        return watched, held_out
+        return split, tasks, watched, held_out
     if s.eval_split:
         raise InputError(
             f"eval_split {watched} shares tasks with the training split; evaluation needs held-out ones, "
             "as in --split 'train[300:]' --eval-split 'train[:300]'"
         )
-    return None, []
+    return split, tasks, None, []
 
 
 def _trainer(source: Path, env: Env, s: TrainSettings) -> "Trainer":

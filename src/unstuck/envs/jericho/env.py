@@ -63,10 +63,8 @@ class Jericho(Env):
         self._splits = {"test": scored, "train": scored} if scored else {}
         if self._unscored:
             self._splits["unscored"] = self._unscored
-            apart = (
-                "they are in the split 'unscored'" if scored else "rewards and success will be 0, whatever is played"
-            )
-            _log.warning("Jericho does not recognise %s, and gives no score: %s", ", ".join(self._unscored), apart)
+        if self._unscored and scored:
+            _log.warning("Jericho has no score for %s; they are in the split 'unscored'", ", ".join(self._unscored))
         if not scored:
             self.default_split = self.training_split = "unscored"
         self._briefing, self._workers = briefing(protocol), Workers(machine.__name__)
@@ -143,6 +141,12 @@ class Jericho(Env):
     def require_expert(self, tasks: Sequence[Task]) -> None:
         if missing := [task.id for task in tasks if not self._stories[task.id].walkthrough]:
             raise InputError(f"Jericho has no walkthrough for {', '.join(missing)}; for builds that have one, {REMEDY}")
+
+    def require_scores(self, tasks: Sequence[Task]) -> None:
+        if unscored := [task.id for task in tasks if task.id in self._unscored]:
+            raise InputError(
+                f"Jericho has no score for these builds of {', '.join(unscored)}; give --labels, or {REMEDY}"
+            )
 
     def briefing(self) -> Briefing:
         return self._briefing

@@ -27,7 +27,7 @@ _SIMPLIFICATIONS = {"native": "", "r3l": "easy", "agentboard": "selfWateringFlow
 
 class ScienceWorld(Replayed):
     protocols: ClassVar = {"native": None, "agentboard": 30, "r3l": 30}
-    validation_split = "validation"
+    training_split, validation_split = "train_apart", "validation"
     remote = True
     _simulator: Simulator | None = None
     """Taken from the pool at the first reset, and kept until `close`."""

@@ -93,6 +93,8 @@ SPLITS = {
     "validation": _mixed({kind: range(count // 2, count) for kind, count in _SEEN.items()}),
     "test": _mixed({kind: range(count // 2) for kind, count in _UNSEEN.items()}),
 }
+# Half of AgentBoard's tasks are in R3L's training split, and the defaults must not evaluate on what they trained on.
+SPLITS["train_apart"] = [key for key in SPLITS["train"] if key not in SPLITS["agentboard"]]
 
 
 def labelled_tasks(path: Path) -> dict[Key, Label]:

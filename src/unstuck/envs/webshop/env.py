@@ -40,6 +40,7 @@ class Episode(NamedTuple):
 
 class WebShop(Env):
     protocols: ClassVar = {"native": None, "r3l": 15}
+    default_split = "test"  # under both protocols: R3L's training split holds WebShop's test goals
     progress_name = "score"
     penalty = -0.1
     """R3L's reward for an abort, and for running out of steps on an invalid action."""
@@ -51,9 +52,7 @@ class WebShop(Env):
         self._catalogue = Catalogue(find_files(data))
         self._splits = splits(self._catalogue.goals)
         self._plan = lru_cache(1024)(partial(expert.make_plan, self._catalogue))
-        prefix = "r3l_" if protocol == "r3l" else ""
-        self.default_split, self.training_split = f"{prefix}test", f"{prefix}train"
-        self.validation_split = f"{prefix}validation" if self._splits[f"{prefix}validation"] else None
+        self.validation_split = "validation" if self._splits["validation"] else None
 
     def tasks(self, split: str) -> Generated:
         if split not in self._splits:
