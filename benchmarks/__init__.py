@@ -8,10 +8,10 @@ from pathlib import Path
 from statistics import median
 from time import perf_counter
 
-import torch
-
 
 def hardware():
+    import torch  # not at the top, where it would count in the memory of every simulator
+
     info = Path("/proc/cpuinfo")
     name = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
     gpu = f", {torch.cuda.get_device_name()}" if torch.cuda.is_available() else ""
@@ -31,6 +31,8 @@ def seconds(call, repeats=1):
 
 
 def peak_bytes():
+    import torch
+
     if torch.cuda.is_available():
         return torch.cuda.max_memory_allocated()
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -6,6 +6,7 @@ from contextlib import closing
 from pathlib import Path
 
 import gymnasium
+import numpy as np
 import pytest
 import reasoning_gym
 
@@ -25,7 +26,7 @@ class Least:
 
     def step(self, action):
         self.count += 1
-        return f"{self.count} {random.random()}", action == "stop", action == "stop"
+        return f"{self.count} {random.random()} {np.random.rand()}", action == "stop", action == "stop"
 
 
 class Fickle(Least):

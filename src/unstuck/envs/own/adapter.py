@@ -42,7 +42,7 @@ class Own(Replayed):
         self._factory, self._first, self._about = factory, first, about
         self._made, self._spare = [first], [first]
         self._own: Any = None
-        self._dice, self._seconds = Dice.seeded(0), getattr(first, "timeout", None) or SECONDS
+        self._dice, self._seconds = Dice(0), getattr(first, "timeout", None) or SECONDS
         self.validation_split = "test" if hasattr(first, "tasks") else "validation"
         self._reset_takes = signature(first.reset).parameters
 
@@ -70,7 +70,7 @@ class Own(Replayed):
                 self._made.append(self._factory())
                 self._spare.append(self._made[-1])
             self._own = self._spare.pop()
-        self._dice = Dice.seeded(task.seed)
+        self._dice = Dice(task.seed)
         result = self._call("reset", **self._reset_arguments(task))
         if isinstance(result, Step):
             return result
@@ -101,14 +101,14 @@ class Own(Replayed):
     def snapshot(self) -> Any:
         trail = super().snapshot()
         if hasattr(self._own, "snapshot") and hasattr(self._own, "restore"):
-            return Native(trail, self._call("snapshot"), self._dice)
+            return Native(trail, self._call("snapshot"), self._dice.copy())
         return trail
 
     def restore(self, saved: Any) -> None:
         if isinstance(saved, Native):
             self.reset(saved.trail.task)
             self._call("restore", saved.state)
-            self._trail, self._dice = saved.trail, saved.dice
+            self._trail, self._dice = saved.trail, saved.dice.copy()
         else:
             super().restore(saved)
 
@@ -118,7 +118,7 @@ class Own(Replayed):
 
     def expert(self, situation: Situation) -> tuple[str, str]:
         self.require_expert(())
-        dice, advice = self._dice, self._call("expert")
+        dice, advice = self._dice.copy(), self._call("expert")
         self._dice = dice  # a replay asks for no advice
         return (str(advice[0]), str(advice[1])) if isinstance(advice, tuple) else ("", str(advice))
 
@@ -157,13 +157,12 @@ class Own(Replayed):
         call = partial(getattr(self._own, method), *arguments, **keywords)
         try:
             with deadline(self._seconds):
-                result, self._dice = self._dice.run(call)
+                return self._dice.run(call)
         except (Exception, SystemExit) as error:
             self._own = self._trail = None  # it is in no known state, so it serves no other episode
             if isinstance(error, SystemExit):
                 raise CrashError(f"the environment called exit({error.code!r})") from None
             raise
-        return result
 
 
 def _task(number: int, item: Any) -> OwnTask:

@@ -4,42 +4,45 @@ import random
 import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from copy import copy, deepcopy
 from threading import RLock, current_thread, main_thread
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
+from numpy.random import mtrand
 
 _GLOBAL_DICE = RLock()
 
 
-class Dice(NamedTuple):
-    """States of Python's and numpy's global generators.
+class Dice:
+    """An episode's own state of Python's and numpy's global generators.
 
     Many environments draw from those, GEM's among them. Episodes that are played side by side would share them.
     """
 
-    python: Any
-    numpy: Any
+    def __init__(self, seed: int) -> None:
+        self._python = random.Random(seed).getstate()
+        self._numpy: np.random.BitGenerator = np.random.MT19937(seed)
 
-    @classmethod
-    def seeded(cls, seed: int) -> Self:
-        return cls(random.Random(seed).getstate(), np.random.RandomState(seed).get_state())
+    def copy(self) -> Self:
+        other = copy(self)
+        other._numpy = deepcopy(self._numpy)
+        return other
 
-    def run(self, call: Callable[[], Any]) -> tuple[Any, Self]:
-        """The call's result, and the states that it leaves. The caller's own are put back."""
+    def run(self, call: Callable[[], Any]) -> Any:
+        """The caller's own states are put back afterwards."""
         with _GLOBAL_DICE:
-            outer = self._swap()
+            self._swap()
             try:
-                result = call()
+                return call()
             finally:
-                after = outer._swap()
-        return result, after
+                self._swap()
 
-    def _swap(self) -> Self:
-        before = type(self)(random.getstate(), np.random.get_state())
-        random.setstate(self.python)
-        np.random.set_state(self.numpy)
-        return before
+    def _swap(self) -> None:
+        outer = random.getstate(), mtrand.get_bit_generator()
+        random.setstate(self._python)
+        mtrand.set_bit_generator(self._numpy)
+        self._python, self._numpy = outer
 
 
 @contextmanager
