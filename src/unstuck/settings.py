@@ -63,7 +63,13 @@ class Serving(Settings):
     """Seconds that a request may take before it is sent again."""
 
 
-class Tracked(Settings):
+class Launched(Settings):
+    """What any long command takes. None of it changes the result."""
+
+    workers: Annotated[int, Field(ge=1, le=65536)] | None = None
+    """Run in this many processes, through Ray Train. Leave it out under torchrun."""
+    ray: str | None = None
+    """The address of the Ray cluster for those workers. By default one is started on this machine."""
     track: (
         Annotated[Literal["tensorboard", "wandb", "trackio"], BeforeValidator(lambda name: str(name).lower())] | None
     ) = None

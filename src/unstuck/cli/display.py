@@ -12,8 +12,9 @@ from rich.table import Table
 
 from unstuck.evaluation.divergence import Divergence, find_divergence
 from unstuck.runs.folder import Record, read_log
+from unstuck.runs.ranks import own_rank
 
-console = Console(markup=False, highlight=False, emoji=False)
+console = Console(markup=False, highlight=False, emoji=False, quiet=own_rank() > 0)
 
 
 def say(text: str) -> None:

@@ -1,6 +1,6 @@
 """Plays every task under every seed and selector, into a run folder that can be resumed."""
 
-from collections.abc import Callable
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,9 @@ from unstuck.evaluation.metrics import Outcome, outcome, summarize
 from unstuck.evaluation.players import ModelLike, players_for
 from unstuck.evaluation.records import episode_record
 from unstuck.evaluation.settings import EXPERT, EvalSettings
-from unstuck.runs.folder import Record, append, default_folder, open_run, read_log, rewrite_log, write_json
+from unstuck.runs.folder import Record, append_in_turn, default_folder, open_run, read_log, rewrite_log, write_json
+from unstuck.runs.launch import Progress, for_the_leader, launch
+from unstuck.runs.ranks import joined
 from unstuck.runs.tracking import require_tracker, tracking
 
 MAX_TASKS = 100_000
@@ -23,7 +25,7 @@ def evaluate(
     model: ModelLike = "starter-diffusion",
     env: EnvLike = "household",
     *,
-    progress: Callable[[int, int, str], None] | None = None,
+    progress: Progress | None = None,
     **settings: Any,
 ) -> Record:
     """Run an evaluation, and return its `summary.json`. Keywords are the fields of `EvalSettings`.
@@ -32,8 +34,10 @@ def evaluate(
     `runs/` that is named after the settings; the summary gives it as "folder".
     """
     s = EvalSettings.of(settings)
-    seeds = list(dict.fromkeys(s.seeds))
-    with open_env(env, s) as world:
+    if s.workers or s.ray:
+        return launch(evaluate, s, settings | {"model": model, "env": env}, progress)
+    seeds, tell = list(dict.fromkeys(s.seeds)), for_the_leader(progress)
+    with joined() as ranks, open_env(env, s) as world:
         split, tasks, selectors, max_steps = resolve(world, s)
         players = players_for(model, selectors, s, world, tasks)
         selectors = selectors or [select for select in players.policies if select != EXPERT]
@@ -47,22 +51,21 @@ def evaluate(
         out = s.out or default_folder(f"eval-{world.describe()['env']}", identity | where)
         sources = players.sources | s.model_dump(include={"data", "labels", "question_column", "answer_column"})
         about: Record = {"progress_name": world.progress_name}
-        with open_run(out, "eval", identity, sources, about), tracking(s.track, out) as track:
+        with open_run(out, "eval", identity, sources, about, ranks), tracking(s.track, out) as track:
             log = out / "episodes.jsonl"
-            done = _resume(log, max_steps)
+            done = ranks.first(lambda: _resume(log, max_steps))
+            own: list[Outcome] = []
             total = len(selectors) * len(seeds) * len(tasks)
             for select in selectors:
-                jobs = (Episode(task, seed) for seed in seeds for task in tasks if (select, seed, task.id) not in done)
-                if progress:
-                    progress(len(done), total, select)
+                left = (Episode(task, seed) for seed in seeds for task in tasks if (select, seed, task.id) not in done)
+                jobs = islice(left, ranks.rank, None, ranks.size)
+                tell(min(len(done) + len(own) * ranks.size, total), total, select)
                 for episode in play(world, players.policies[select], jobs, max_steps, s.batch or players.batch):
-                    record = episode_record(select, episode, world.attempts)
-                    append(log, record)
-                    done[select, episode.seed, episode.task.id] = outcome(record, max_steps)
-                    if progress:
-                        progress(len(done), total, select)
-            summary = summarize(done.values(), selectors) | about
-            write_json(out / "summary.json", summary)
+                    append_in_turn(log, record := episode_record(select, episode, world.attempts), ranks)
+                    own.append(outcome(record, max_steps))
+                    tell(min(len(done) + len(own) * ranks.size, total), total, select)  # the others are about as far
+            summary = summarize(chain(done.values(), *ranks.gather(own)), selectors) | about
+            ranks.first(lambda: write_json(out / "summary.json", summary))
             track(0, {result["select"]: result for result in summary["results"]})
     return summary | {"folder": str(out)}
 

@@ -6,12 +6,12 @@ from typing import Annotated
 from pydantic import Field
 
 from unstuck.agent.settings import AgentSettings
-from unstuck.settings import Commas, Count, Machine, Name, Serving, Tracked, Word, World
+from unstuck.settings import Commas, Count, Launched, Machine, Name, Serving, Word, World
 
 EXPERT = "expert"
 
 
-class EvalSettings(Tracked, Serving, Machine, AgentSettings, World):
+class EvalSettings(Launched, Serving, Machine, AgentSettings, World):
     model: Name = "starter-diffusion"
     """A hub id, a folder, starter-diffusion, starter-causal, or an OpenAI-compatible server's address."""
     select: Annotated[tuple[Word, ...], Commas] = ()

@@ -7,7 +7,7 @@ attend to it together, and the parts are then merged by their log-sum-exp, which
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any, Self
 
 import torch
@@ -16,6 +16,8 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
+
+from unstuck.models.fused import Reading
 
 IMPLEMENTATION = "unstuck"
 _BAND = 256  # queries that share one slice of keys, under a sliding window or a causal mask
@@ -39,7 +41,7 @@ class Source:
     """A cache, and which of its rows each row of a pass reads."""
 
     def __init__(self, cache: Cache, owner: Tensor) -> None:
-        self.cache = cache
+        self.cache, self.owner = cache, owner
         self.used, self.group, counts = owner.unique(return_inverse=True, return_counts=True)
         self.width = int(counts.max())
         # Row i of the pass is the slot[i]-th reader of cache row used[group[i]].
@@ -54,7 +56,7 @@ class Source:
         self, layer: int, query: Tensor, positions: Tensor, window: int | None, scale: float
     ) -> tuple[Tensor, Tensor]:
         if window not in self._plans:
-            self._plans[window] = self._plan(positions, window, query.dtype)
+            self._plans[window] = self._plan(positions, window, self.cache.layers[layer][1].dtype)
         columns, bias = self._plans[window]
         key, value = (self._rows(part[:, :, columns]) for part in self.cache.layers[layer])
         n = query.shape[2]
@@ -95,6 +97,16 @@ class View:
     sources: Sequence[Source] = ()
     record: Cache | None = None
     stop_at_layer: int | None = None
+    fused: bool = False
+    """Whether layers without a sliding window take the CUDA path."""
+
+    @cached_property
+    def readings(self) -> list[Reading]:
+        """Of the rows themselves, then of each source."""
+        rows, n = self.positions.shape
+        valid = torch.ones_like(self.positions, dtype=torch.bool) if self.valid is None else self.valid
+        own = Reading(valid, torch.arange(rows, device=valid.device), n)
+        return [own, *(Reading(source.cache.visible, source.owner, n) for source in self.sources)]
 
 
 Arrangement = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]
@@ -122,13 +134,18 @@ def attention(
         view.record.layers[layer] = (key.contiguous(), value.contiguous())
         if layer == view.stop_at_layer:
             raise Recorded
-    if not view.sources:
+    if view.fused and sliding_window is None:
+        tables = [(key, value), *(source.cache.layers[layer] for source in view.sources)]
+        parts = [own.attend(query, *table, scaling) for own, table in zip(view.readings, tables, strict=True)]
+    elif view.sources:
+        sees = _own_mask(view, sliding_window, slice(None), slice(None))
+        parts = [attend_with_lse(query, key, value, None if sees is None else _bias(sees, value.dtype), scaling)]
+        parts += [source.attend(layer, query, view.positions, sliding_window, scaling) for source in view.sources]
+    else:
         return _attend_within_rows(query, key, value, view, sliding_window, scaling).transpose(1, 2), None
 
-    sees = _own_mask(view, sliding_window, slice(None), slice(None))
-    out, lse = attend_with_lse(query, key, value, None if sees is None else _bias(sees, query.dtype), scaling)
-    for source in view.sources:
-        other, other_lse = source.attend(layer, query, view.positions, sliding_window, scaling)
+    out, lse = parts[0]
+    for other, other_lse in parts[1:]:
         out = torch.lerp(out, other, torch.sigmoid(other_lse - lse)[..., None].to(out.dtype))
         lse = torch.logaddexp(lse, other_lse)
     return out.transpose(1, 2), None
@@ -183,6 +200,7 @@ def attend_with_lse(
     query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scale: float
 ) -> tuple[Tensor, Tensor]:
     """Attention, and the log-sum-exp of each query's scores: [N, heads, n, d] and [N, heads, n]."""
+    query, key = query.to(value.dtype), key.to(value.dtype)
     # Query heads that share a key head become more queries of it, so keys are never repeated.
     groups = query.shape[1] // key.shape[1]
     shape = query.shape

@@ -10,8 +10,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import rms_norm, silu
+from torch.nn.functional import rms_norm
 
+from unstuck.models import fused
+from unstuck.models.lean import gated
 from unstuck.models.linear import Matrix
 
 Attend = Callable[[int, Tensor, Tensor], Tensor]
@@ -81,23 +83,30 @@ class Decoder:
         x, heads, size = self.embeddings[ids], self.heads, self.head_size
         cos, sin = (part[0, :, None] for part in self.rotary(x, positions[None]))
         sin[..., : size // 2].neg_()
+        compiles = fused.serves(x.device, x.dtype)
         for number, layer in enumerate(self.layers):
             qkv = layer.qkv(self._norm(x, layer.attention_norm)).view(len(x), -1, size)
             qk = qkv[:, : heads + self.kv_heads]
             if layer.qk_norm is not None:
                 torch.mul(self._norm(qk, None), layer.qk_norm, out=qk)
-            if layer.rotates:
-                torch.addcmul(qk * cos, qk.roll(size // 2, -1), sin, out=qk)
+            if layer.rotates and compiles:
+                qk.copy_(fused.compiled(_rotated)(qk, cos, sin))
+            elif layer.rotates:
+                _rotated(qk, cos, sin, out=qk)
             attended = attend(number, qkv[:, :heads] * size**-0.5, qkv[:, heads:].view(len(x), 2, -1, size))
             if not logits and layer is self.layers[-1]:
                 return None
             x += layer.out(attended.reshape(len(x), -1))
             gate, up = layer.gate_up(self._norm(x, layer.mlp_norm)).chunk(2, -1)
-            x += layer.down(silu(gate).mul_(up))
+            x += layer.down((fused.compiled(gated) if compiles else gated)(gate, up))
         return self.head(self._norm(x, self.norm)).float()
 
     def _norm(self, x: Tensor, weight: Tensor | None) -> Tensor:
         return rms_norm(x, [x.shape[-1]], weight, self.eps)
+
+
+def _rotated(qk: Tensor, cos: Tensor, sin: Tensor, out: Tensor | None = None) -> Tensor:
+    return torch.addcmul(qk * cos, qk.roll(qk.shape[-1] // 2, -1), sin, out=out)
 
 
 def _merged(layer: Any) -> Tensor:

@@ -19,7 +19,7 @@ class Samples:
     """Of each reply's tokens, at the sampling temperature. Only a causal model has them."""
 
 
-def invert(weights: Tensor, row: Tensor, noise: NDArray[np.float64]) -> Tensor:
+def invert(weights: Tensor, row: Tensor, noise: NDArray[np.float64] | Tensor) -> Tensor:
     """Draw i is the token at which the share noise[i] of weights[row[i]] is passed."""
     if weights.device.type == "mps":  # which has no float64
         return invert(weights.cpu(), row.cpu(), noise).to(weights.device)
@@ -28,7 +28,7 @@ def invert(weights: Tensor, row: Tensor, noise: NDArray[np.float64]) -> Tensor:
     running = weights.flatten().cumsum(0, dtype=torch.float64)
     upper = running[vocabulary - 1 :: vocabulary]
     lower = torch.cat([upper.new_zeros(1), upper[:-1]])
-    target = torch.lerp(lower[row], upper[row], torch.from_numpy(noise).to(weights.device))
+    target = torch.lerp(lower[row], upper[row], torch.as_tensor(noise, device=weights.device))
     return (torch.searchsorted(running, target, right=True) - row * vocabulary).clamp(0, vocabulary - 1)
 
 

@@ -7,6 +7,7 @@ enter the cache, where the next turn, another episode of the group or a retry fi
 from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Protocol
 
 import numpy as np
@@ -17,11 +18,14 @@ from torch import Tensor
 from unstuck.errors import InputError
 from unstuck.models.decoder import Decoder
 from unstuck.models.draws import Samples, invert, uniform
+from unstuck.models.graphs import ROWS, GraphRound, PackedPool
+from unstuck.models.memory import Squeeze, free_memory, out_of_memory
 from unstuck.models.network import Network, Rows
 from unstuck.models.pool import Pool, Round
 from unstuck.models.prefixes import Array
 
 _STEPS = 32  # in a round
+_BURST = 16  # steps that the CUDA path takes before the host looks at their tokens
 _LOGITS = 2**26  # in a step
 
 
@@ -61,12 +65,19 @@ class _Row:
 class Engine:
     def __init__(self, network: Network, dtype: torch.dtype | None = None, cache_gb: float | None = None) -> None:
         """Given a `dtype`, it samples from its own copy of the weights, which later updates leave alone."""
-        self.network, self.pool = network, None
-        if network.shares:
-            decoder = Decoder(network.module, dtype or network.module.dtype, copy=dtype is not None)
-            self.pool = Pool(decoder, int(cache_gb * 1e9) if cache_gb else network.memory // 4)
-        elif dtype is not None:
-            self.network = deepcopy(network)
+        self.network, self._squeeze = network, Squeeze()
+        self._rows = self._failed_rows = 0  # of the latest round, and of the latest that ran out of memory
+        self.pool: Pool | None = None
+        try:
+            if network.shares:
+                kind = PackedPool if network.fuses(dtype or network.module.dtype) else Pool
+                decoder = Decoder(network.module, dtype or network.module.dtype, copy=dtype is not None)
+                share = free_memory(network.device) // (2 if network.device.type == "cuda" else 4)
+                self.pool = kind(decoder, int(cache_gb * 1e9) if cache_gb else share, self._squeeze)
+            elif dtype is not None:
+                self.network = deepcopy(network)
+        except torch.OutOfMemoryError:
+            raise out_of_memory("copying the weights for sampling") from None
 
     def forget(self) -> None:
         if self.pool:
@@ -92,7 +103,7 @@ class Engine:
         live = sorted((row for own in rows for row in own), key=lambda row: len(row.ids))
         try:
             while live:
-                self._advance(live, limit, temperature)
+                self._squeeze.run("sampling", partial(self._advance, live, limit, temperature), self._shrink)
                 live = [row for row in live if not row.done]
         except BaseException:
             self.forget()  # slots may have been promised and not filled
@@ -102,39 +113,81 @@ class Engine:
             for own in rows
         ]
 
-    def _advance(self, live: Sequence[_Row], limit: int, temperature: float) -> None:
-        """One round, for as many of the first rows as fit."""
-        steps = min(_STEPS, limit - min(len(row.reply) for row in live))
-        widths = np.maximum.accumulate([len(row.ids) + steps for row in live])
+    def _shrink(self) -> None:
+        """Replies keep what they have so far. Only the cache is lost, which is computed again."""
+        self._failed_rows = self._rows
         if self.pool:
-            self.pool.reserve(len(live[0].ids) - len(live[0].reply) + limit + _STEPS)
-        room = self.pool.capacity if self.pool else self.network.pass_tokens
-        fitting = int((widths * np.arange(1, len(live) + 1) <= room).sum())
-        rows = live[: max(min(fitting, _LOGITS // self.network.vocabulary), 1)]
+            self.pool.release()
 
-        sequences = [row.ids for row in rows]
-        passes = Round(self.pool, sequences, steps) if self.pool else _PlainRound(self.network, sequences)
+    def _advance(self, rows: Sequence[_Row], limit: int, temperature: float) -> None:
+        """One round, for as many of the first unfinished rows as fit."""
+        live = [row for row in rows if not row.done]
+        if not live:
+            return
+        pool, steps = self.pool, min(_STEPS, limit - min(len(row.reply) for row in live))
+        self._rows = min(_LOGITS // self.network.vocabulary, len(live))
+        if isinstance(pool, PackedPool):
+            self._rows = min(self._rows, ROWS)
+        if self._squeeze.halvings:
+            self._rows = min(self._rows, self._failed_rows // 2)
+        if pool:
+            pool.reserve(len(live[0].ids) - len(live[0].reply) + limit + _STEPS)
+        widths = np.maximum.accumulate([len(row.ids) + steps for row in live])
+        room = pool.capacity if pool else self.network.pass_tokens
+        rows = live[: max(min(int((widths * np.arange(1, len(live) + 1) <= room).sum()), self._rows), 1)]
+        self._rows = len(rows)
+
+        passes: Round | GraphRound | _PlainRound
+        sequences, written = [row.ids for row in rows], [len(row.reply) for row in rows]
+        if isinstance(pool, PackedPool):
+            passes = GraphRound(pool, sequences, steps)
+        else:
+            passes = Round(pool, sequences, steps) if pool else _PlainRound(self.network, sequences)
+        try:
+            self._write(passes, rows, steps, limit, temperature)
+        finally:
+            for row, before, prefilled in zip(rows, written, passes.prefilled, strict=True):
+                row.ids = np.append(row.ids, np.array(row.reply[before:], dtype=np.int64))
+                row.tokens += prefilled + len(row.reply) - before
+        passes.close([row.ids for row in rows])
+
+    def _write(
+        self,
+        passes: "Round | GraphRound | _PlainRound",
+        rows: Sequence[_Row],
+        steps: int,
+        limit: int,
+        temperature: float,
+    ) -> None:
+        """Within a burst, tokens stay on the device. A row that ends in it runs on, and the surplus is dropped."""
+        device, stops = self.network.device, self.network.traits.stop_ids
+        burst = _BURST if isinstance(passes, GraphRound) and not any(row.guide for row in rows) else 1
         written = np.array([len(row.reply) for row in rows])
         seeds = np.array([row.seed for row in rows], dtype=np.uint64)
-        last, running = np.array([ids[-1] for ids in sequences]), np.arange(len(rows))
-        for step in range(steps):
-            logits = passes.step(last)[torch.from_numpy(running)]
-            noise = uniform(seeds[running], written[running] + step)
-            last[running], log_probs = _draw(logits, noise, temperature, [rows[i].guide for i in running.tolist()])
-            for i, token, log_prob in zip(running.tolist(), last[running].tolist(), log_probs, strict=True):
-                row = rows[i]
-                row.reply.append(token)
-                row.log_probs.append(log_prob)
-                row.done = token in self.network.traits.stop_ids or len(row.reply) == limit
-                if row.guide and not row.done:
-                    row.guide.advance(token)
-            running = running[[not rows[i].done for i in running.tolist()]]
+        last, running = torch.from_numpy(np.array([row.ids[-1] for row in rows])).to(device), np.arange(len(rows))
+        for first in range(0, steps, burst):
+            places = written[running] + np.arange(first, min(first + burst, steps))[:, None]
+            noise = torch.from_numpy(uniform(seeds[running], places))
+            own, index = [rows[i] for i in running.tolist()], torch.from_numpy(running).to(device)
+            guides, drawn = [row.guide for row in own], []
+            for numbers in noise.to(device) if burst > 1 else noise:
+                drawn.append(_draw(passes.step(last)[index], numbers, temperature, guides))
+                last[index] = drawn[-1][0]
+            tokens, log_probs = (torch.stack(part).cpu() for part in zip(*drawn, strict=True))
+            if not log_probs.isfinite().all():
+                raise FloatingPointError("the model's logits are not finite; its weights may be damaged")
+            for step in zip(tokens.tolist(), log_probs.tolist(), strict=True):
+                for row, token, log_prob in zip(own, *step, strict=True):
+                    if row.done:
+                        continue
+                    row.reply.append(token)
+                    row.log_probs.append(log_prob)
+                    row.done = token in stops or len(row.reply) == limit
+                    if row.guide and not row.done:
+                        row.guide.advance(token)
+            running = running[[not row.done for row in own]]
             if 2 * len(running) <= len(rows):  # laying the rest out anew costs about one step
                 break
-        for row, before, prefilled in zip(rows, written.tolist(), passes.prefilled, strict=True):
-            row.ids = np.append(row.ids, row.reply[before:])
-            row.tokens += prefilled + len(row.reply) - before
-        passes.close([row.ids for row in rows])
 
 
 class _PlainRound:
@@ -144,7 +197,7 @@ class _PlainRound:
         self.network, self.sequences = network, [ids[:-1].tolist() for ids in sequences]
         self.prefilled = [0] * len(sequences)
 
-    def step(self, ids: Array) -> Tensor:
+    def step(self, ids: Tensor) -> Tensor:
         for i, token in enumerate(ids.tolist()):
             self.prefilled[i] += len(self.sequences[i])
             self.sequences[i].append(token)
@@ -156,9 +209,7 @@ class _PlainRound:
         """There is nothing to keep."""
 
 
-def _draw(
-    logits: Tensor, noise: NDArray[np.float64], temperature: float, guides: Sequence[Guide | None]
-) -> tuple[Array, list[float]]:
+def _draw(logits: Tensor, noise: Tensor, temperature: float, guides: Sequence[Guide | None]) -> tuple[Tensor, Tensor]:
     """A token for each row, and its log-probability under the whole tempered distribution, whatever a guide allows."""
     log_probs = choices = (logits / (temperature or 1.0)).log_softmax(-1)
     if any(guides):
@@ -166,7 +217,4 @@ def _draw(
         choices = log_probs.masked_fill(~allowed, -torch.inf).log_softmax(-1)
     rows = torch.arange(len(logits), device=logits.device)
     tokens = invert(choices.exp(), rows, noise) if temperature else choices.argmax(-1)
-    chosen = log_probs[rows, tokens]
-    if not chosen.isfinite().all():
-        raise FloatingPointError("the model's logits are not finite; its weights may be damaged")
-    return tokens.cpu().numpy(), chosen.tolist()
+    return tokens, log_probs[rows, tokens]

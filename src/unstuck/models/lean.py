@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, silu
 
+from unstuck.models.fused import fuse
+
 _ROWS = 8192
 
 
@@ -45,22 +47,38 @@ def _mlp(layer: Any, x: Tensor) -> Any:
     return layer.down_proj(_Gate.apply(layer.gate_proj(x), layer.up_proj(x)))
 
 
+def gated(gate: Tensor, up: Tensor) -> Tensor:
+    return silu(gate).mul_(up)
+
+
+def _gated_back(gradient: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+    return torch.ops.aten.silu_backward(gradient * up, gate), silu(gate).mul_(gradient)
+
+
+def _normed(x: Tensor, weight: Tensor, eps: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    wide = x.float()
+    scale = (torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square_() / x.shape[-1] + eps).rsqrt_()
+    return (wide * scale).mul_(weight).to(dtype), scale
+
+
+def _normed_back(gradient: Tensor, x: Tensor, weight: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
+    unit, gradient = x * scale, gradient.to(torch.float32, copy=True)
+    both = (gradient * unit).flatten(0, -2)
+    along = (both @ weight.float()).view_as(scale) / x.shape[-1]
+    return gradient.mul_(weight).addcmul_(unit, -along).mul_(scale), both.sum(0)
+
+
 class _Norm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
-        wide = x.float()
-        scale = (torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square_() / x.shape[-1] + eps).rsqrt_()
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float, dtype: torch.dtype) -> Any:
+        normed, scale = fuse(_normed, x.device, dtype)(x.detach(), weight.detach(), eps, dtype)
         ctx.save_for_backward(x, weight, scale)
-        normed: Tensor = (wide * scale).mul_(weight)
-        return normed.to(dtype)
+        return normed
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> Any:
-        x, weight, scale = ctx.saved_tensors
-        unit, gradient = x * scale, gradients[0].to(torch.float32, copy=True)
-        both = (gradient * unit).flatten(0, -2)
-        along = (both @ weight.float()).view_as(scale) / x.shape[-1]
-        return gradient.mul_(weight).addcmul_(unit, -along).mul_(scale), both.sum(0), None, None
+        (gradient,), saved = gradients, (tensor.detach() for tensor in ctx.saved_tensors)
+        return *fuse(_normed_back, gradient.device, gradient.dtype)(gradient, *saved), None, None
 
 
 class _Product(torch.autograd.Function):
@@ -86,14 +104,14 @@ class _Product(torch.autograd.Function):
 
 class _Gate(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
+    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Any:
         ctx.save_for_backward(gate, up)
-        return silu(gate).mul_(up)
+        return fuse(gated, gate.device, gate.dtype)(gate.detach(), up.detach())
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> Any:
-        (gate, up), (gradient,) = ctx.saved_tensors, gradients
-        return torch.ops.aten.silu_backward(gradient * up, gate), silu(gate).mul_(gradient)
+        (gradient,), saved = gradients, (tensor.detach() for tensor in ctx.saved_tensors)
+        return fuse(_gated_back, gradient.device, gradient.dtype)(gradient, *saved)
 
 
 class _Pick(torch.autograd.Function):

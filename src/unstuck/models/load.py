@@ -139,8 +139,13 @@ def _causal_traits(folder: Path, config: PretrainedConfig, tokenizer: Tokenizer 
     name = "generation_config.json"
     declared = [tokenizer.eos_token_id if tokenizer is not None else None, getattr(config, "eos_token_id", None)]
     declared += [read_config(folder, name).get("eos_token_id")] if (folder / name).exists() else []
-    stops = [stop for ids in declared for stop in (ids if isinstance(ids, list) else [ids]) if stop is not None]
-    return Traits(CAUSAL, NO_MASK, tuple(dict.fromkeys(stops)), config.max_position_embeddings, shift=True)
+    return Traits(CAUSAL, NO_MASK, _stop_ids(declared), config.max_position_embeddings, shift=True)
+
+
+def _stop_ids(declared: list[Any]) -> tuple[int, ...]:
+    """Each entry is an id, a list of ids or None."""
+    stops = (stop for ids in declared for stop in (ids if isinstance(ids, list) else [ids]))
+    return tuple(dict.fromkeys(stop for stop in stops if stop is not None))
 
 
 def _traits(name: str, raw: dict[str, Any], config: PretrainedConfig, tokenizer: Tokenizer | None) -> Traits:
@@ -153,8 +158,7 @@ def _traits(name: str, raw: dict[str, Any], config: PretrainedConfig, tokenizer:
     if len(claims) != 1 or not 0 <= min(claims) < config.vocab_size:
         raise InputError(f"its config and tokenizer name no one mask token in the vocabulary (found {sorted(claims)})")
 
-    declared = raw.get("eos_token_id")
-    stops = [known.get(family.end_of_turn or ""), *(declared if isinstance(declared, list) else [declared])]
+    stops = [known.get(family.end_of_turn or ""), raw.get("eos_token_id")]
     if tokenizer is not None:
         stops += [tokenizer.eos_token_id, tokenizer.sep_token_id]
         # dllm-hub's ModernBERT models pad their replies with [PAD].
@@ -162,7 +166,7 @@ def _traits(name: str, raw: dict[str, Any], config: PretrainedConfig, tokenizer:
     context = min(config.max_position_embeddings, family.context or 10**9)
     if family is STOCK and tokenizer is not None:  # RoBERTa counts two positions that no token can take
         context = min(context, tokenizer.model_max_length)
-    return Traits(name, claims.pop(), tuple(dict.fromkeys(s for s in stops if s is not None)), context, family.shift)
+    return Traits(name, claims.pop(), _stop_ids(stops), context, family.shift)
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from pathlib import Path
 from shutil import copymode
 from typing import Any
 
+import torch
 from safetensors.torch import save_file
 from torch import Tensor
 from transformers import GenerationConfig
@@ -39,15 +40,18 @@ class Model:
             raise InputError(f"the model in {self.folder} has no tokenizer, so it cannot read or write text")
         return self.chat
 
-    def save(self, folder: str | Path) -> None:
-        """Write a Hugging Face folder that also records the family, the mask id and the logit shift."""
+    def save(self, folder: str | Path, masters: dict[str, Tensor] | None = None) -> None:
+        """Write a Hugging Face folder that also records the family, the mask id and the logit shift.
+
+        `masters` are float32 weights to write in place of the module's own.
+        """
         module, traits, folder = self.network.module, self.network.traits, Path(folder)
         config = deepcopy(module.config)
         config.update({SECTION: {"format": FORMAT, **asdict(traits), "agent": self.agent_defaults}})
-        config.update({"architectures": [type(module).__name__], "dtype": module.dtype})
+        config.update({"architectures": [type(module).__name__], "dtype": torch.float32 if masters else module.dtype})
         config.save_pretrained(folder)
         # Not save_pretrained, which would turn the names back into the checkpoint's, under a stock config.
-        weights = {name: tensor.contiguous() for name, tensor in module.state_dict().items()}
+        weights = {name: tensor.contiguous() for name, tensor in (module.state_dict() | (masters or {})).items()}
         for tied in module.all_tied_weights_keys:
             del weights[tied]
         save_file(weights, folder / "model.safetensors", {"format": "pt"})

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -11,12 +11,18 @@ from torch import Tensor
 from transformers import PretrainedConfig, PreTrainedModel
 
 from unstuck.errors import InputError
+from unstuck.models import fused
 from unstuck.models.attention import IMPLEMENTATION, Arrangement, Cache, Recorded, Source, View, attend_causally
 from unstuck.models.families import LLAMA_LIKE, Traits
 from unstuck.models.lean import make_lean, pick
 from unstuck.models.linear import speed_up
+from unstuck.models.memory import Squeeze, free_memory
 
-_CPU_MEMORY = 8 * 2**30  # what is planned for beside the weights, where memory is shared with other programs
+
+class Heads(NamedTuple):
+    query: int
+    key: int
+    size: int
 
 
 @dataclass(frozen=True)
@@ -55,21 +61,49 @@ class Network:
             make_lean(module)
         self.device, self.vocabulary = module.device, int(config.vocab_size)
 
-        # A pass holds about this many tokens, so that memory stays level however much is asked for at once.
-        # On a CPU, larger passes fall out of the processor's cache and are no faster.
         heads = config.num_attention_heads
         head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
-        cached_width = 2 * config.num_hidden_layers * getattr(config, "num_key_value_heads", heads) * head_size
-        on_gpu = self.device.type == "cuda"
-        self.memory = torch.cuda.get_device_properties(self.device).total_memory // 2 if on_gpu else _CPU_MEMORY
-        budget = 2**27 if self.device.type == "cpu" else 2**32
+        self.heads = Heads(heads, getattr(config, "num_key_value_heads", heads), head_size)
+        self.fast, self.checked = self.shares and head_size % 8 == 0 and head_size <= 256, False  # flash's limits
+
+        # A pass holds about this many tokens, so that memory stays level however much is asked for at once.
+        # On a CPU, larger passes fall out of the processor's cache and are no faster.
+        self.squeeze, free, on_gpu = Squeeze(), free_memory(self.device), self.device.type == "cuda"
+        cached_width = 2 * config.num_hidden_layers * self.heads.key * head_size
+        budget = 2**27 if self.device.type == "cpu" else min(2**32, free // 4 if on_gpu else free)
         self.pass_tokens = min(max(budget // (cached_width * module.dtype.itemsize), 1024), 8192)
         self._head_rows = max(budget // (8 * self.vocabulary), 16)
 
-        # With gradients: the tokens whose activations fit in memory together, and those of one pass.
+        # With gradients: at most the tokens whose activations are in memory together, and those of one pass.
         inner = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
-        self.graph_tokens = max(self.memory // (config.num_hidden_layers * (24 * config.hidden_size + 6 * inner)), 512)
-        self.tree_tokens = min(max(self.graph_tokens // (2 if on_gpu else 20), 512), 16384 if on_gpu else 4096)
+        self._token_bytes = config.num_hidden_layers * (24 * config.hidden_size + 6 * inner)
+        self.graph_tokens, self.tree_tokens = self._fitting()
+
+    def fuses(self, dtype: torch.dtype) -> bool:
+        """Whether arithmetic in `dtype` takes the CUDA path, which checks itself before its first use."""
+        if not (self.fast and fused.serves(self.device, dtype)):
+            return False
+        if not self.checked:
+            from unstuck.models.selfcheck import verify  # which is built on this module
+
+            verify(self.heads, self.traits.causal, self.device, dtype)
+            self.checked = True
+        return True
+
+    def arithmetic(self) -> torch.dtype:
+        narrow = torch.is_autocast_enabled(self.device.type)
+        return torch.get_autocast_dtype(self.device.type) if narrow else self.module.dtype
+
+    def tree_sizes(self) -> tuple[int, int]:
+        """`graph_tokens` and `tree_tokens`, within the memory that is free now."""
+        graph, tree = self._fitting()
+        return self.squeeze.less(min(graph, self.graph_tokens)), self.squeeze.less(min(tree, self.tree_tokens))
+
+    def _fitting(self) -> tuple[int, int]:
+        # On a GPU, half is left for a pass that goes forward a second time, and for the head.
+        on_gpu = self.device.type == "cuda"
+        graph = max(free_memory(self.device) // (2 if on_gpu else 1) // self._token_bytes, 512)
+        return graph, min(max(graph // (2 if on_gpu else 20), 512), 16384 if on_gpu else 4096)
 
     def check(self, ids: Sequence[int], extra: int = 0) -> None:
         """Refuse what would otherwise fail deep inside torch, or go wrong unnoticed."""
@@ -117,21 +151,23 @@ class Network:
     def chunks(self, count: int) -> list[slice]:
         """Over a large vocabulary, the logits of all wanted positions at once would dwarf the pass itself."""
         # Going backward, each chunk also costs a pass over the head's gradient, so there they are larger.
-        rows = self._head_rows if torch.is_grad_enabled() else -(-self._head_rows // 8)
+        rows = self.squeeze.less(self._head_rows if torch.is_grad_enabled() else -(-self._head_rows // 8))
         return [slice(start, start + rows) for start in range(0, count, rows)]
 
-    def log_probs(self, hidden: Tensor, targets: Tensor, temperatures: Tensor | None = None) -> Tensor:
-        scales = torch.ones(len(targets), device=self.device) if temperatures is None else temperatures
-        return torch.cat(
-            [pick(self._logits(hidden[own]), targets[own], scales[own]) for own in self.chunks(len(hidden))]
-        )
+    def picks(self, hidden: Tensor, targets: Tensor, temperatures: Tensor) -> Iterator[tuple[slice, Tensor]]:
+        """Each chunk, with its targets' log-probabilities."""
+        for own in self.chunks(len(hidden)):
+            yield own, pick(self._logits(hidden[own]), targets[own], temperatures[own])
+
+    def log_probs(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        return torch.cat([own for _, own in self.picks(hidden, targets, torch.ones(len(targets), device=self.device))])
 
     def batches(self, sizes: Sequence[int], lengths: Sequence[int] | None = None) -> Iterator[list[int]]:
         """Indices in groups of similar length, whose sizes in tokens add up to about one pass."""
         batch: list[int] = []
         total = 0
         for i in sorted(range(len(sizes)), key=(lengths or sizes).__getitem__):
-            if batch and total + sizes[i] > self.pass_tokens:
+            if batch and total + sizes[i] > self.squeeze.less(self.pass_tokens):
                 yield batch
                 batch, total = [], 0
             batch.append(i)
@@ -140,6 +176,9 @@ class Network:
             yield batch
 
     def _run(self, rows: Rows, view: View | Arrangement) -> Tensor:
+        fuses = self.fuses(self.arithmetic())
+        if isinstance(view, View):
+            view.fused = fuses
         if self.shares:
             output = self.module.base_model(rows.ids, position_ids=rows.positions, use_cache=False, view=view)
         else:

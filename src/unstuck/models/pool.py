@@ -8,30 +8,35 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from unstuck.models.attention import attend, attend_causally
-from unstuck.models.decoder import Decoder
+from unstuck.models.decoder import Attend, Decoder
+from unstuck.models.memory import Squeeze
 from unstuck.models.prefixes import PADDING, Array, Prefixes
 
-_PREFILL = 2048  # tokens in a pass
+_SLOTS = 2**22  # a tiny model would otherwise fill a large GPU with slots that nothing uses
 
 
 class Pool:
-    def __init__(self, decoder: Decoder, memory: int) -> None:
-        """Half of `memory`, in bytes, holds the cache, and half the rows of a `Round`."""
-        self.decoder, self.device = decoder, decoder.embeddings.device
-        self._shape = (len(decoder.layers), 2, decoder.kv_heads, decoder.head_size)
-        self.capacity = 0
-        self.reserve(max(memory // (2 * int(np.prod(self._shape)) * decoder.embeddings.itemsize), 1))
+    pass_tokens = 2048  # in prefilling
 
-    def reserve(self, capacity: int) -> None:
-        """One sequence must fit, whatever the bound."""
-        if capacity <= self.capacity:
-            return
-        layers, _, heads, size = self._shape
-        self.capacity, self.prefixes = capacity, Prefixes(capacity)
-        # On a CPU, untouched pages cost nothing, and the lowest slots are used first.
-        self.store = self.decoder.embeddings.new_empty(layers, 2, heads, capacity + 1, size)
-        self.store[:, :, :, PADDING] = 0
-        self.workspace = self.store.new_empty(self.store.numel())
+    def __init__(self, decoder: Decoder, memory: int, squeeze: Squeeze) -> None:
+        """Half of `memory`, in bytes, holds the cache, and half the rows of a `Round`."""
+        self.decoder, self.device, self._squeeze = decoder, decoder.embeddings.device, squeeze
+        self._shape = (len(decoder.layers), 2, decoder.kv_heads, decoder.head_size)
+        self._bound = min(memory // (2 * int(np.prod(self._shape)) * decoder.embeddings.itemsize), _SLOTS)
+        self.release()
+
+    def release(self) -> None:
+        """Give the memory back, until the next `reserve`."""
+        self.capacity, self.prefixes = 0, Prefixes(0)
+        self.store = self.workspace = torch.empty(0)
+
+    def reserve(self, sequence: int) -> None:
+        """One sequence of this length must fit, whatever the bound."""
+        capacity = max(self._squeeze.less(self._bound), sequence)
+        if capacity > self.capacity:
+            self.release()
+            self._allocate(capacity)
+            self.capacity, self.prefixes = capacity, Prefixes(capacity)
 
     def prefill(self, sequences: Sequence[Array], spare: int) -> tuple[list[Array], list[int]]:
         """Compute what is not cached, once, and leave `spare` slots. Gives each one's slots and its fresh tokens."""
@@ -42,11 +47,11 @@ class Pool:
         # A later sequence may find slots that an earlier one is about to fill, so they are computed in this order.
         added = [self.prefixes.add(ids) for ids in sequences]
         pieces: list[tuple[Array, Array]] = []
-        total = 0
+        total, most = 0, self._squeeze.less(self.pass_tokens)
         for ids, (slots, known) in zip(sequences, added, strict=True):
-            for start in range(known, len(ids), _PREFILL):
-                fresh = ids[start : start + _PREFILL]
-                if total + len(fresh) > _PREFILL:
+            for start in range(known, len(ids), most):
+                fresh = ids[start : start + most]
+                if total + len(fresh) > most:
                     self._fill(pieces)
                     pieces, total = [], 0
                 pieces.append((fresh, slots[: start + len(fresh)]))
@@ -63,11 +68,23 @@ class Pool:
         planes = np.arange(2 * self.decoder.kv_heads) * (self.capacity + 1)
         return self.tensor(np.add.outer(planes, slots))
 
+    def _allocate(self, capacity: int) -> None:
+        layers, _, heads, size = self._shape
+        # On a CPU, untouched pages cost nothing, and the lowest slots are used first.
+        self.store = self.decoder.embeddings.new_empty(layers, 2, heads, capacity + 1, size)
+        self.store[:, :, :, PADDING] = 0
+        self.workspace = self.store.new_empty(self.store.numel())
+
     def _fill(self, pieces: Sequence[tuple[Array, Array]]) -> None:
         """Each piece is some fresh tokens, and the slots of its sequence up to their end."""
-        lengths = [len(ids) for ids, _ in pieces]
         positions = np.concatenate([np.arange(len(slots) - len(ids), len(slots)) for ids, slots in pieces])
         targets = self.tensor(np.concatenate([slots[-len(ids) :] for ids, slots in pieces]))
+        ids = self.tensor(np.concatenate([ids for ids, _ in pieces]))
+        self.decoder.run(ids, self.tensor(positions), self._attention(pieces, targets), logits=False)
+
+    def _attention(self, pieces: Sequence[tuple[Array, Array]], targets: Tensor) -> Attend:
+        """It first stores the fresh keys and values, in the slots `targets`."""
+        lengths = [len(ids) for ids, _ in pieces]
         sources = [self.rows(slots).flatten() for _, slots in pieces]
         layers, _, heads, size = self._shape
 
@@ -82,8 +99,7 @@ class Pool:
                 outputs.append(attend_causally(query, key, value, 1.0))
             return torch.cat(outputs, 2)[0].transpose(0, 1)
 
-        ids = self.tensor(np.concatenate([ids for ids, _ in pieces]))
-        self.decoder.run(ids, self.tensor(positions), attend_pieces, logits=False)
+        return attend_pieces
 
 
 class Round:
@@ -109,10 +125,10 @@ class Round:
         self.bias = torch.where(pool.tensor(filled), 0.0, -torch.inf).to(dense.dtype).repeat(heads, 1)[:, None, None]
         self.positions = pool.tensor(lengths)
 
-    def step(self, ids: Array) -> Tensor:
+    def step(self, ids: Tensor) -> Tensor:
         """The logits that follow one more token in each row."""
         self.bias[..., self.column] = 0
-        logits = self.pool.decoder.run(self.pool.tensor(ids), self.positions + (self.column - self.start), self._attend)
+        logits = self.pool.decoder.run(ids, self.positions + (self.column - self.start), self._attend)
         self.column += 1
         assert logits is not None
         return logits

@@ -15,6 +15,7 @@ own seed alone.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal, get_args
 
 import numpy as np
@@ -67,9 +68,19 @@ def sample(
     complete: Callable[[list[int]], bool] | None = None,
 ) -> list[Samples]:
     """One reply for each of a prompt's seeds. `complete` may end a reply early, given its settled first tokens."""
-    length = sampling.max_new_tokens
     for prompt in prompts:
-        network.check(prompt, length)
+        network.check(prompt, sampling.max_new_tokens)
+    return network.squeeze.run("sampling", partial(_sample, network, prompts, seeds, sampling, complete))
+
+
+def _sample(
+    network: Network,
+    prompts: Sequence[Sequence[int]],
+    seeds: Sequence[Sequence[int]],
+    sampling: Sampling,
+    complete: Callable[[list[int]], bool] | None,
+) -> list[Samples]:
+    length, room = sampling.max_new_tokens, network.squeeze.less(network.pass_tokens)
     mode = sampling.cache if network.shares else "none"
 
     def size(prompt: int, samples: int) -> int:
@@ -77,11 +88,12 @@ def sample(
             return prompt + length * (samples + 1)
         return (prompt + length) * samples
 
-    # Samples that cannot share their prompt's keys are split up where they would not fit one pass.
+    # Samples that would not fit one pass are split up, unless they share their prompt's keys and memory has held.
     jobs: list[tuple[int, Sequence[int]]] = []
     for i, (prompt, own) in enumerate(zip(prompts, seeds, strict=True)):
         shared = size(len(prompt), 2) < 2 * size(len(prompt), 1)
-        most = max(len(own) if shared else network.pass_tokens // size(len(prompt), 1), 1)
+        fitting = room // (length if shared else size(len(prompt), 1))
+        most = max(len(own) if shared and not network.squeeze.halvings else fitting, 1)
         jobs += [(i, own[start : start + most]) for start in range(0, len(own), most)]
 
     done: dict[int, Samples] = {}

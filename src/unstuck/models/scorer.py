@@ -70,14 +70,7 @@ class _Plan:
 def score(network: Network, queries: Sequence[Query], exact: bool = False) -> list[Score]:
     cached = network.shares and not exact
     plans = [_plan(network, query, cached) for query in queries]
-    phi = np.zeros(len(plans))
-    groups = [[i] for i in range(len(plans))]
-    if cached:
-        groups = list(
-            network.batches([len(plan.ids) + plan.masked.size for plan in plans], [len(q.ids) for q in queries])
-        )
-    for group in groups:
-        phi[group] = _score_together(network, [plans[i] for i in group], cached)
+    phi = network.squeeze.run("scoring", lambda: _score_all(network, plans, cached))
     if not np.isfinite(phi).all():
         raise FloatingPointError("the model's log-probabilities are not finite; its weights may be damaged")
     return [
@@ -109,6 +102,17 @@ def _plan(network: Network, query: Query, cached: bool) -> _Plan:
     return _Plan(ids, context, fresh, masked, repeats / masked.sum(1) / len(query.masks))
 
 
+def _score_all(network: Network, plans: Sequence[_Plan], cached: bool) -> NDArray[np.float64]:
+    phi = np.zeros(len(plans))
+    groups = [[i] for i in range(len(plans))]
+    if cached:
+        lengths = [len(plan.ids) for plan in plans]
+        groups = list(network.batches([len(plan.ids) + plan.masked.size for plan in plans], lengths))
+    for group in groups:
+        phi[group] = _score_together(network, [plans[i] for i in group], cached)
+    return phi
+
+
 def _score_together(network: Network, plans: Sequence[_Plan], cached: bool) -> NDArray[np.float64]:
     device = network.device
     positions, valid = pad([plan.fresh.tolist() for plan in plans], device)  # [C, n]
@@ -128,7 +132,7 @@ def _score_together(network: Network, plans: Sequence[_Plan], cached: bool) -> N
 
     padded = not valid.all()
     sums: list[Tensor] = []
-    most = max(network.pass_tokens // n, 1)
+    most = max(network.squeeze.less(network.pass_tokens) // n, 1)
     for start in range(0, len(owner), most):
         own, hide = (torch.from_numpy(array[start : start + most]).to(device) for array in (owner, masked))
         rows = Rows(

@@ -9,7 +9,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from hashlib import sha256
 from importlib.metadata import version
 from pathlib import Path
@@ -18,6 +18,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from unstuck.errors import InputError
+from unstuck.runs.ranks import ALONE, Ranks
 
 FORMAT = 1
 Record = dict[str, Any]
@@ -28,7 +29,7 @@ _PARTIAL = ".partial"
 
 @contextmanager
 def open_run(
-    folder: Path, command: str, identity: Record, sources: Record, about: Record | None = None
+    folder: Path, command: str, identity: Record, sources: Record, about: Record | None = None, ranks: Ranks = ALONE
 ) -> Iterator[None]:
     """Start a run in `folder`, or take up the one there if its `identity` (sections of settings) is the same.
 
@@ -36,6 +37,18 @@ def open_run(
     `about` is stored for readers.
     """
     identity = json.loads(json.dumps(identity))
+    if any(other != (folder, identity) for other in ranks.gather((folder, identity))):
+        raise InputError("the ranks have different settings, data or models; give each the same command and files")
+    with ExitStack() as stack:
+        ranks.first(lambda: stack.enter_context(_hold(folder, command, identity, sources, about or {})))
+        if not all(ranks.gather((folder / "config.json").exists())):
+            raise InputError(f"not every rank sees {folder}; put --out on a file system that all machines share")
+        yield
+        ranks.wait()
+
+
+@contextmanager
+def _hold(folder: Path, command: str, identity: Record, sources: Record, about: Record) -> Iterator[None]:
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file; --out names a folder")
     config = folder / "config.json"
@@ -58,7 +71,7 @@ def open_run(
         else:
             packages = {name: version(name) for name in ("unstuck", "torch", "transformers")}
             names = {key: None if value is None else str(value) for key, value in sources.items()}
-            stored = {"format": FORMAT, "command": command, **identity, **(about or {})}
+            stored = {"format": FORMAT, "command": command, **identity, **about}
             write_json(config, stored | {"sources": names, "packages": packages})
         yield
     finally:
@@ -102,6 +115,12 @@ def append(path: Path, record: Record) -> None:
         file.write(_line(record))
 
 
+def append_in_turn(path: Path, record: Record, ranks: Ranks) -> None:
+    """For a log that all ranks write."""
+    with FileLock(path.with_name(f".{path.name}.lock")) if ranks.size > 1 else nullcontext():
+        append(path, record)
+
+
 def rewrite_log(path: Path, records: Iterable[Record]) -> None:
     with replacing(path) as partial, partial.open("wb") as file:
         file.writelines(map(_line, records))
@@ -127,9 +146,18 @@ def replacing(path: Path) -> Iterator[Path]:
 @contextmanager
 def replacing_folder(path: Path) -> Iterator[Path]:
     """The same for a folder that does not exist yet."""
+    yield (partial := start_folder(path))
+    finish_folder(partial, path)
+
+
+def start_folder(path: Path) -> Path:
+    """A free name beside `path`."""
     partial = path.with_name(path.name + _PARTIAL)
     shutil.rmtree(partial, ignore_errors=True)
-    yield partial
+    return partial
+
+
+def finish_folder(partial: Path, path: Path) -> None:
     for file in partial.iterdir():
         _flush(file)
     partial.rename(path)

@@ -10,6 +10,7 @@ from typing import Any
 
 from unstuck.errors import InputError, first_line, require
 from unstuck.runs.folder import Record, read_config
+from unstuck.runs.ranks import own_rank
 
 Track = Callable[[int, Record], None]
 """Takes a step and its figures. Nested ones are named with a slash, and what is no number is left out."""
@@ -23,7 +24,7 @@ def require_tracker(name: str | None) -> None:
 @contextmanager
 def tracking(name: str | None, folder: Path) -> Iterator[Track]:
     """For an open run. A resumed one goes on under the same name."""
-    if name is None:
+    if name is None or own_rank():
         yield lambda step, figures: None
         return
     try:

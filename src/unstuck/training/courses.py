@@ -14,6 +14,7 @@ from unstuck.agent.layouts import LAYOUTS
 from unstuck.agent.prompter import Prompter
 from unstuck.agent.settings import AgentSettings, defaults_for
 from unstuck.errors import InputError
+from unstuck.evaluation.metrics import mean
 from unstuck.models.families import SCRATCH
 from unstuck.models.linear import training_dtype
 from unstuck.models.load import choose_device
@@ -21,6 +22,7 @@ from unstuck.models.model import Model
 from unstuck.models.network import Network, Rows
 from unstuck.models.scratch import new_model
 from unstuck.models.tree import Branch, Tree
+from unstuck.runs.ranks import ALONE, Ranks
 from unstuck.seeds import derive_seed
 from unstuck.training.coach import Coach
 from unstuck.training.demonstrations import Demonstrations, Example
@@ -48,8 +50,8 @@ class Course(ABC, Generic[Batch]):
     def batches(self, step: int, count: int) -> Iterator[Batch]: ...
 
     @abstractmethod
-    def backward(self, batch: Batch) -> Measured:
-        """Add the gradient of the batch's mean loss."""
+    def backward(self, batch: Batch, ranks: Ranks) -> Measured:
+        """Add this rank's part of the gradient of the batch's mean loss. Every rank has the whole batch."""
 
     def _prepare(self, texts: Iterable[str], replies: Iterable[str]) -> AgentSettings:
         """Settle the model, and the agent settings that it is taught and will be saved with."""
@@ -99,11 +101,11 @@ class DiffusionCourse(Course[list[Example]]):
             batches = [window[start : start + size] for start in range(0, len(window), size)]
             yield from rng.sample(batches, len(batches))
 
-    def backward(self, batch: list[Example]) -> Measured:
-        return masked_backward(self.model.network, batch, training_dtype(self.model.network.device))
+    def backward(self, batch: list[Example], ranks: Ranks) -> Measured:
+        return masked_backward(self.model.network, batch, training_dtype(self.model.network.device), ranks)
 
 
-class CausalCourse(Course[list[Branch]]):
+class CausalCourse(Course[list[list[Branch]]]):
     """The loss is the cross-entropy of replies, goals and reflections, per token. An example is one episode's tree."""
 
     causal = True
@@ -122,20 +124,21 @@ class CausalCourse(Course[list[Branch]]):
         settings = self._prepare((text for lesson in survey for text in self._texts(lesson)), replies)
         self.conversation = Conversation(self.model, settings)
 
-    def batches(self, step: int, count: int) -> Iterator[list[Branch]]:
+    def batches(self, step: int, count: int) -> Iterator[list[list[Branch]]]:
         lessons = self.data.draw(derive_seed(self.s.seed, "play", step))
         for _ in range(count):
-            batch = [
-                branch for lesson in islice(lessons, self.s.batch) for branch in lesson.branches(self.conversation)
-            ]
-            if not batch:
+            batch = [lesson.branches(self.conversation) for lesson in islice(lessons, self.s.batch)]
+            if not any(batch):
                 raise InputError("no turn of the expert's play fits the model's context; lower reply_tokens")
             yield batch
 
-    def backward(self, batch: list[Branch]) -> Measured:
-        network, count = self.model.network, sum(len(branch.reply) for branch in batch)
-        tree = Tree(network, batch, training_dtype(network.device))
-        return {"loss": -float(tree.backward(lambda _, own: -own.sum() / count).mean()), "tokens": tree.tokens}
+    def backward(self, batch: list[list[Branch]], ranks: Ranks) -> Measured:
+        network, branches = self.model.network, [branch for episode in ranks.share(batch) for branch in episode]
+        (count,), loss, tokens = ranks.total(sum(len(branch.reply) for branch in branches)), 0.0, 0
+        if branches:
+            tree = Tree(network, branches, training_dtype(network.device))
+            loss, tokens = -float(tree.backward(lambda _, own: -own.sum() / count).sum()) / count, tree.tokens
+        return dict(zip(("loss", "tokens"), ranks.total(loss, tokens), strict=True))
 
     def _texts(self, lesson: Lesson) -> Iterator[str]:
         layout, base = DIALOGUES[self.prompt], lesson.base
@@ -150,9 +153,9 @@ class CausalCourse(Course[list[Branch]]):
             yield layout.guidance(lesson.reflection.guidance(0))
 
 
-def masked_backward(network: Network, batch: Sequence[Example], dtype: torch.dtype) -> Measured:
+def masked_backward(network: Network, whole: Sequence[Example], dtype: torch.dtype, ranks: Ranks = ALONE) -> Measured:
     """A pass's worth of examples at a time."""
-    device = network.device
+    device, batch = network.device, ranks.share(whole)
     losses = torch.zeros(len(batch), device=device)
     for part in network.batches([len(example.ids) for example in batch]):
         rows = Rows.of([batch[i].ids for i in part], device)
@@ -162,9 +165,12 @@ def masked_backward(network: Network, batch: Sequence[Example], dtype: torch.dty
         with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
             log_probs = network.log_probs(network.hidden(rows)[row, network.predictor(column)], targets)
         loss = -torch.zeros(len(part), device=device).index_add(0, row, log_probs) / row.bincount()
-        (loss.sum() / len(batch)).backward()
+        (loss.sum() / len(whole)).backward()
         losses[part] = loss.detach()
-    of_goal = torch.tensor([example.of_goal for example in batch], device=device)
-    kinds = {"loss": losses, "reply_loss": losses[~of_goal], "goal_loss": losses[of_goal]}
-    measured: Measured = {name: float(values.mean()) if len(values) else None for name, values in kinds.items()}
-    return measured | {"tokens": sum(len(example.ids) for example in batch)}
+    found = ranks.collect([(example.of_goal, loss) for example, loss in zip(batch, losses.tolist(), strict=True)])
+    return {
+        "loss": mean(loss for _, loss in found),
+        "reply_loss": mean(loss for of_goal, loss in found if not of_goal),
+        "goal_loss": mean(loss for of_goal, loss in found if of_goal),
+        "tokens": sum(len(example.ids) for example in whole),
+    }

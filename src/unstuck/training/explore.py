@@ -47,13 +47,11 @@ class Explorer:
     check_reward: bool
     width: int
 
-    def explore(self, tasks: Sequence[Task], seed: int) -> list[Group]:
+    def explore(self, tasks: Sequence[tuple[int, Task]], seed: int) -> list[Group]:
+        """Each task comes with its slot in the step, on which its episodes' seeds depend."""
         kind = self.method.explorer
         count = self.group // 2 if kind == "reflect-retry" else self.group
-        groups = [
-            [Attempt(Episode(task, derive_seed(seed, slot, i))) for i in range(count)]
-            for slot, task in enumerate(tasks)
-        ]
+        groups = [[Attempt(Episode(task, derive_seed(seed, slot, i))) for i in range(count)] for slot, task in tasks]
         self._play([attempt.base for group in groups for attempt in group])
         if self.reviewer is None:
             return groups

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from unstuck.models.tree import Branch
+from unstuck.runs.ranks import ALONE, Ranks
 from unstuck.training.methods import Method
 
 Role = Literal["policy", "auxiliary", "rerun"]
@@ -33,13 +34,15 @@ class Trajectory:
 
 
 class Objective:
-    def __init__(self, batch: Sequence[Trajectory], method: Method, device: torch.device) -> None:
+    def __init__(self, batch: Sequence[Trajectory], method: Method, device: torch.device, ranks: Ranks = ALONE) -> None:
+        """`batch` is this rank's part. The denominators are the whole step's."""
         self.method, self.device = method, device
         batch = [one for one in batch if one.turns and (one.advantage or method.loss != "imitation")]
-        tokens, auxiliary = sum(one.tokens for one in batch), sum(one.role == "auxiliary" for one in batch)
+        counts = sum(one.tokens for one in batch), sum(one.role == "auxiliary" for one in batch), len(batch)
+        tokens, auxiliary, members = ranks.total(*counts)
 
         def weight(one: Trajectory) -> float:
-            peers = auxiliary if one.role == "auxiliary" else len(batch) - auxiliary
+            peers = auxiliary if one.role == "auxiliary" else members - auxiliary
             return 1 / (tokens if method.mean == "token" else one.tokens * peers)
 
         # Without an advantage there is nothing to compute, but the tokens still count in the mean.

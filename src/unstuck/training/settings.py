@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field
 
 from unstuck.errors import InputError
-from unstuck.settings import Commas, Count, Machine, Name, Tracked, Word, World
+from unstuck.settings import Commas, Count, Launched, Machine, Name, Word, World
 from unstuck.training.methods import Method, method_named
 
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -15,11 +15,18 @@ Positive = Annotated[float, Field(gt=0)]
 Weight = Annotated[float, Field(ge=0)]
 
 EVAL_TASKS = 200
-SOURCES = {"out", "model", "data", "labels", "question_column", "answer_column", "device", "track"}
-"""Settings that say where things are. A run is known by the versions of what is found there."""
+SOURCES = {"out", "model", "data", "labels", "question_column", "answer_column", "device"}
+SOURCES |= {"shard", *Launched.model_fields}
+"""Settings that say where things are, or how a run is spread. It is known by the versions of what is found there."""
 
 
-class SftSettings(Tracked, World):
+class Trained(Launched):
+    shard: bool | None = None
+    """With several ranks, keep the master weights and the optimizer in shards (FSDP2). By default for pretrained
+    models without LoRA."""
+
+
+class SftSettings(Trained, World):
     model: Name | None = None
     """The checkpoint to start from. Without one, a new model and tokenizer are trained from scratch."""
     out: Path | None = None
@@ -56,7 +63,7 @@ class SftSettings(Tracked, World):
     """cpu, cuda, cuda:N or mps. By default, the best one present."""
 
 
-class TrainSettings(Tracked, Machine, World):
+class TrainSettings(Trained, Machine, World):
     model: Name = "starter-causal"
     """A hub id, a folder or starter-causal."""
     out: Path | None = None

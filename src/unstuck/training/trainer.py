@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from copy import deepcopy
 from itertools import groupby
+from math import isfinite
 from pathlib import Path
 from typing import Self
 
@@ -21,22 +22,27 @@ from unstuck.models.linear import training_dtype
 from unstuck.models.load import load_model, named_dtype
 from unstuck.models.locate import ADAPTER
 from unstuck.models.lora import add_adapter, save_adapter
+from unstuck.models.network import Network
 from unstuck.models.tree import Tree
-from unstuck.runs.folder import Record
+from unstuck.runs.folder import Record, replacing_folder
+from unstuck.runs.ranks import ALONE, Ranks
 from unstuck.seeds import derive_seed
 from unstuck.training.credit import Credit
 from unstuck.training.explore import Explorer, Group
 from unstuck.training.losses import Objective, Trajectory
-from unstuck.training.optimizer import Optimizer
+from unstuck.training.optimizer import Optimizer, should_shard
 from unstuck.training.settings import EVAL_TASKS, TrainSettings
 
 _WIDTH = 1024  # episodes in play at once
 
 
 class Trainer:
-    def __init__(self, model: CausalModel, env: Env, s: TrainSettings, dtype: torch.dtype) -> None:
+    def __init__(
+        self, model: CausalModel, env: Env, s: TrainSettings, dtype: torch.dtype, ranks: Ranks = ALONE
+    ) -> None:
         """`dtype` is that of the arithmetic, in sampling and in training."""
         self.model, self.s, self.dtype, self.method = model, s, dtype, s.resolved_method()
+        self.ranks = ranks
         network, small = model.network, model.network.traits.family == SCRATCH
         self.agent = Agent(model, "sample", attempts=env.attempts, **s.agent_settings(), temperature=s.temperature)
         assert isinstance(self.agent.speaker, CausalSpeaker)
@@ -51,9 +57,12 @@ class Trainer:
         self.explorer = Explorer(env, policy, reviewer, self.method, s.group, max_steps, s.check_reward, _WIDTH)
         self.credit = Credit(conversation, self.method, s.alpha, s.top, s.free_tokens)
 
-        self.reference = deepcopy(network) if self.method.kl else None
+        sharded_in = dtype if should_shard(s.shard, ranks, not s.lora, small) else None
+        self.reference = _frozen(network, sharded_in) if self.method.kl else None
         self.adapter = add_adapter(network.module, s.lora, s.seed) if s.lora else None
-        self.optimizer = Optimizer(network.module, muon=False, beta2=0.999, weight_decay=0.01)
+        self.optimizer = Optimizer(
+            network.module, muon=False, beta2=0.999, weight_decay=0.01, ranks=ranks, sharded_in=sharded_in
+        )
         self.lr = s.lr or (5e-4 if small else 1e-6) * (10 if s.lora else 1)
         # The paper's sizes are beyond a large model that has no GPU.
         tasks, eval_tasks = (
@@ -62,7 +71,7 @@ class Trainer:
         self.tasks, self.eval_tasks = s.tasks or tasks, s.eval_tasks or eval_tasks
 
     @classmethod
-    def load(cls, folder: Path, env: Env, s: TrainSettings) -> Self:
+    def load(cls, folder: Path, env: Env, s: TrainSettings, ranks: Ranks = ALONE) -> Self:
         named_dtype(s.dtype)  # refused before a long load
         if s.lora and (folder / ADAPTER).exists():
             raise InputError("the model is itself an adapter; start from its base, or train full weights")
@@ -73,57 +82,73 @@ class Trainer:
         network = model.network
         # A small model is no faster in bfloat16.
         own = s.lora or network.traits.family == SCRATCH
-        return cls(
-            model, env, s, named_dtype(s.dtype) or (network.module.dtype if own else training_dtype(network.device))
-        )
+        dtype = named_dtype(s.dtype) or (network.module.dtype if own else training_dtype(network.device))
+        return cls(model, env, s, dtype, ranks)
 
     def save(self, folder: Path, base: str) -> None:
-        """`base` names the starting model, to which an adapter refers."""
-        if self.adapter is None:
-            self.model.save(folder)
-        else:
-            save_adapter(self.adapter, base, folder)
+        """All ranks call this. `base` names the starting model, to which an adapter refers."""
+        masters = self.optimizer.masters()
+        if self.ranks.leads:
+            with replacing_folder(folder) as partial:
+                if self.adapter is None:
+                    self.model.save(partial, masters)
+                else:
+                    save_adapter(self.adapter, base, partial)
 
     def new_engine(self) -> Engine:
         """A sampler with the current weights and an empty cache."""
         return Engine(self.model.network, self.dtype, self.s.cache_gb)
 
     def explore(self, step: int, tasks: Sequence[Task]) -> list[Group]:
+        """This rank's share of the step's groups."""
         if step % self.s.sync == 0:
             self.model.engine = self.new_engine()
-        return self.explorer.explore(tasks, derive_seed(self.s.seed, "explore", step))
+        return self.explorer.explore(
+            self.ranks.share(list(enumerate(tasks))), derive_seed(self.s.seed, "explore", step)
+        )
 
     def update(self, step: int, groups: Sequence[Group]) -> Record:
         network = self.model.network
         batch = [trajectory for group in groups for trajectory in self.credit.trajectories(group)]
-        objective = Objective(batch, self.method, network.device)
+        objective = Objective(batch, self.method, network.device, self.ranks)
         lags = step % self.s.sync > 0 and self.method.loss.endswith("ratio")
         if lags:
             self._score_distilled(objective.trained)
         self.model.engine.forget()
         if (step + 1) % self.s.sync == 0:
             del self.model.engine  # its memory goes to the update
-        if not objective.branches:
+        if not any(self.ranks.gather(bool(objective.branches))):
             return {"loss": 0.0, "grad_norm": 0.0, "sampler_gap": None, "tokens_trained": 0, "tokens_updated": 0}
 
-        tree = Tree(network, objective.branches, self.dtype)
+        own = self._backward(objective, lags) if objective.branches else [0] * 5
+        loss, gap, compared, trained, updated = self.ranks.total(*own)
+        if not isfinite(loss):
+            raise FloatingPointError(f"the loss is not finite at step {step + 1}; try a lower lr")
+        return {
+            "loss": loss,
+            "grad_norm": self.optimizer.step(self.lr * min((step + 1) / (self.method.warmup or 1), 1.0)),
+            "sampler_gap": gap / compared if compared else None,
+            "tokens_trained": trained,
+            "tokens_updated": updated,
+        }
+
+    def _backward(self, objective: Objective, lags: bool) -> Sequence[float]:
+        """The loss; the summed gap to the sampler, and over how many tokens; the tokens trained, and computed."""
+        network = self.model.network
         if self.reference is not None:
+            # Beside sharded weights it waits on the host, or it would take the room of the gradients.
+            module: torch.nn.Module = self.reference.module
+            module.to(network.device)
             objective.reference = Tree(self.reference, objective.branches, self.dtype).log_probs()
+            module.to("cpu" if self.optimizer.shards else network.device)
+        self.optimizer.begin()
+        tree = Tree(network, objective.branches, self.dtype)
         if lags:
             objective.compare(tree.log_probs())
         log_probs = tree.backward(objective)
         loss = objective(torch.arange(len(log_probs), device=network.device), log_probs)
-        if not loss.isfinite():
-            raise FloatingPointError(f"the loss is not finite at step {step + 1}; try a lower lr")
-        norm = self.optimizer.step(self.lr * min((step + 1) / (self.method.warmup or 1), 1.0))
-        gap = (log_probs - objective.sampled()).abs().nanmean()
-        return {
-            "loss": float(loss),
-            "grad_norm": norm,
-            "sampler_gap": float(gap) if gap.isfinite() else None,
-            "tokens_trained": len(log_probs),
-            "tokens_updated": tree.tokens,
-        }
+        gaps = (log_probs - objective.sampled()).abs()
+        return float(loss), float(gaps.nansum()), int(gaps.isfinite().sum()), len(log_probs), tree.tokens
 
     def _score_distilled(self, batch: Sequence[Trajectory]) -> None:
         """A retry was sampled with its guidance. Its ratio needs the sampler's log-probabilities without."""
@@ -138,3 +163,11 @@ class Trainer:
             found |= {id(turn): sample.log_probs[0] for turn, sample in zip(own, samples, strict=True)}
         for one in distilled:
             one.sampled = [p for turn in one.turns for p in found[id(turn)]]
+
+
+def _frozen(network: Network, dtype: torch.dtype | None) -> Network:
+    """The starting model, rounded as the policy's own weights are."""
+    frozen = deepcopy(network)
+    for weight in frozen.module.parameters():
+        weight.data = weight.data.to(dtype or weight.dtype)
+    return frozen
