@@ -25,13 +25,13 @@ from unstuck.models.scorer import MASKS, Query, draw_masks, score
 GOAL, CANDIDATES, PROPOSALS, REPLY = 12, 5, 20, 48
 
 
-def build(name, width):
+def build(name, width, layers=32):
     if name != "llada-shaped":
         return unstuck.load_model(name).network
     # LLaDA-8B with its width scaled: 32 layers, heads of 128, an MLP of 3 widths, and the head's share of the work.
     shape = {"hidden_size": width, "intermediate_size": 3 * width, "num_attention_heads": width // 128}
     config = AutoConfig.for_model(
-        "llama", vocab_size=126464 * width // 4096, num_hidden_layers=32, is_causal=False, **shape
+        "llama", vocab_size=126464 * width // 4096, num_hidden_layers=layers, is_causal=False, **shape
     )
     torch.manual_seed(0)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):

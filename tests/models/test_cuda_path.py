@@ -101,7 +101,7 @@ def test_captures_are_few_and_go_with_their_engine(monkeypatch):
     assert len(captures) == 2
     store = weakref.ref(engine.pool.store)
     del engine, captures[:]
-    gc.collect()
+    gc.collect()  # the stand-in's replays refer to their pool
     assert store() is None
 
 

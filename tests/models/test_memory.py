@@ -17,6 +17,12 @@ from unstuck.models.sampler import Sampling, sample
 from unstuck.models.tree import Tree
 
 
+@pytest.fixture(autouse=True)
+def _no_collecting(monkeypatch):
+    """With transformers loaded, each collection takes longer than a whole test."""
+    monkeypatch.setattr("gc.collect", lambda: 0)
+
+
 def failing(function, when):
     def call(*args, **kwargs):
         if when(*args):
@@ -45,6 +51,7 @@ def test_sampling_goes_on_from_where_memory_ran_out(path, monkeypatch):
     monkeypatch.setattr(engines, "_draw", failing(engines._draw, at_calls(20)))
     monkeypatch.setattr(engine.pool, "_allocate", failing(engine.pool._allocate, lambda slots: slots > 2_000_000))
     monkeypatch.setattr(engine.pool.decoder, "run", failing(engine.pool.decoder.run, lambda ids, *_: len(ids) > 100))
+    monkeypatch.setattr(engine, "_write", failing(engine._write, lambda _, rows, *__: len(rows) > 3))
     for found, own in zip(engine.sample(prompts, [[0, 1]] * 4, 24, 1.0), expected, strict=True):
         assert found.replies == own.replies
         assert found.log_probs[1] == pytest.approx(own.log_probs[1], abs=1e-4)
@@ -105,7 +112,6 @@ def test_a_tree_follows_the_memory_that_is_free_when_it_starts(monkeypatch):
 
 def test_where_the_smallest_size_fails_one_line_gives_the_remedy(monkeypatch):
     _, model = causal_model()
-    monkeypatch.setattr("gc.collect", lambda: 0)
     expected = model.generate([[5, 6]], max_new_tokens=4)
     with monkeypatch.context() as patch:
         limit_passes(patch, model.network, 0)

@@ -66,7 +66,7 @@ class Engine:
     def __init__(self, network: Network, dtype: torch.dtype | None = None, cache_gb: float | None = None) -> None:
         """Given a `dtype`, it samples from its own copy of the weights, which later updates leave alone."""
         self.network, self._squeeze = network, Squeeze()
-        self._rows = self._failed_rows = 0  # of the latest round, and of the latest that ran out of memory
+        self._rows = 0  # the most that a round was asked to take, which is what running out of memory halves
         self.pool: Pool | None = None
         try:
             if network.shares:
@@ -115,29 +115,25 @@ class Engine:
 
     def _shrink(self) -> None:
         """Replies keep what they have so far. Only the cache is lost, which is computed again."""
-        self._failed_rows = self._rows
         if self.pool:
             self.pool.release()
 
-    def _advance(self, rows: Sequence[_Row], limit: int, temperature: float) -> None:
+    def _advance(self, waiting: Sequence[_Row], limit: int, temperature: float) -> None:
         """One round, for as many of the first unfinished rows as fit."""
-        live = [row for row in rows if not row.done]
+        live = [row for row in waiting if not row.done]  # an attempt that ran out of memory may have finished some
         if not live:
             return
         pool, steps = self.pool, min(_STEPS, limit - min(len(row.reply) for row in live))
-        self._rows = min(_LOGITS // self.network.vocabulary, len(live))
-        if isinstance(pool, PackedPool):
-            self._rows = min(self._rows, ROWS)
-        if self._squeeze.halvings:
-            self._rows = min(self._rows, self._failed_rows // 2)
+        most = min(_LOGITS // self.network.vocabulary, ROWS if isinstance(pool, PackedPool) else len(live))
+        self._rows = max(self._rows, min(most, len(live)))
         if pool:
             pool.reserve(len(live[0].ids) - len(live[0].reply) + limit + _STEPS)
         widths = np.maximum.accumulate([len(row.ids) + steps for row in live])
         room = pool.capacity if pool else self.network.pass_tokens
-        rows = live[: max(min(int((widths * np.arange(1, len(live) + 1) <= room).sum()), self._rows), 1)]
-        self._rows = len(rows)
+        fitting = int((widths * np.arange(1, len(live) + 1) <= room).sum())
+        rows = live[: max(min(fitting, self._squeeze.less(self._rows)), 1)]
 
-        passes: Round | GraphRound | _PlainRound
+        passes: _Passes
         sequences, written = [row.ids for row in rows], [len(row.reply) for row in rows]
         if isinstance(pool, PackedPool):
             passes = GraphRound(pool, sequences, steps)
@@ -151,14 +147,7 @@ class Engine:
                 row.tokens += prefilled + len(row.reply) - before
         passes.close([row.ids for row in rows])
 
-    def _write(
-        self,
-        passes: "Round | GraphRound | _PlainRound",
-        rows: Sequence[_Row],
-        steps: int,
-        limit: int,
-        temperature: float,
-    ) -> None:
+    def _write(self, passes: "_Passes", rows: Sequence[_Row], steps: int, limit: int, temperature: float) -> None:
         """Within a burst, tokens stay on the device. A row that ends in it runs on, and the surplus is dropped."""
         device, stops = self.network.device, self.network.traits.stop_ids
         burst = _BURST if isinstance(passes, GraphRound) and not any(row.guide for row in rows) else 1
@@ -207,6 +196,9 @@ class _PlainRound:
 
     def close(self, sequences: Sequence[Array]) -> None:
         """There is nothing to keep."""
+
+
+_Passes = Round | GraphRound | _PlainRound
 
 
 def _draw(logits: Tensor, noise: Tensor, temperature: float, guides: Sequence[Guide | None]) -> tuple[Tensor, Tensor]:
