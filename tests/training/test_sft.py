@@ -1,6 +1,6 @@
 import json
 from importlib import import_module
-from itertools import islice
+from itertools import count, islice
 from pathlib import Path
 from random import Random
 
@@ -97,7 +97,14 @@ def test_the_loss_is_minus_phi_however_the_batch_is_split(family):
         model.score_span(ids, (0, len(ids)), [[]], masks=[[i in masked for i in range(len(ids))]], exact=True)[0]
         for ids, masked, _ in batch
     ]
-    gradients = []
+    gradients, log_probs, calls = [], model.network.log_probs, count()
+
+    def short_of_memory_once(*arguments):
+        if next(calls) == 2:  # after a part of the second batch has gone backward
+            raise torch.OutOfMemoryError
+        return log_probs(*arguments)
+
+    model.network.log_probs = short_of_memory_once
     for model.network.pass_tokens in (1000, 10):
         model.network.module.zero_grad()
         assert masked_backward(model.network, batch, torch.float32)["loss"] == pytest.approx(-sum(phis) / 3, abs=1e-4)

@@ -89,7 +89,7 @@ def diagnose(run: str | Path, *, progress: Callable[[int, int, str], None] | Non
 
 
 def _agent(name: str | Path, s: DiagnoseSettings, **settings: Any) -> Agent:
-    return Agent(open_model(name, s, s), "forward", **settings)
+    return Agent(open_model(name, s, s), "forward", **settings | s.model_dump(include={"turns"}, exclude_none=True))
 
 
 def _own_agent(run: Path, config: Record, s: DiagnoseSettings) -> tuple[str, Agent]:

@@ -12,6 +12,8 @@ class DiagnoseSettings(Machine, Serving):
     """A second model. It chooses each state's other action, and is tested beside the first."""
     states: Count = 200
     """At most this many retry states, drawn at random."""
+    turns: Count | None = None
+    """The most recent turns that the prompt shows. By default as in play, which for a causal model is all."""
     data: Path | None = None
     """The environment's data, if it has moved since the run."""
     out: Path | None = None

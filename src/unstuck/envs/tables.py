@@ -69,11 +69,11 @@ def iter_rows(path: Path, columns: Sequence[Names], remedy: str = "") -> Iterato
     try:
         if path.stat().st_size > MAX_BYTES:
             raise InputError(f"{path} is too large (over {MAX_BYTES:,} bytes)")
-        if path.suffix.lower() == ".parquet":
+        if (suffix := path.suffix.lower()) == ".parquet":
             rows = _parquet(path)
         else:
             text = path.read_text(encoding="utf-8-sig")
-            is_json = path.suffix.lower() not in (".csv", ".tsv") and text.lstrip()[:1] in "[{"
+            is_json = "json" in suffix or (suffix not in (".csv", ".tsv") and text.lstrip()[:1] in "[{")
             rows = _json(path, text) if is_json else _delimited(path, text, columns, remedy)
         if not (first := list(islice(rows, 1000))):
             raise InputError(f"{path} holds no rows")

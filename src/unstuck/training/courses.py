@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from itertools import islice
 from random import Random
 from typing import ClassVar, Generic, TypeVar
@@ -154,8 +155,22 @@ class CausalCourse(Course[list[list[Branch]]]):
 
 
 def masked_backward(network: Network, whole: Sequence[Example], dtype: torch.dtype, ranks: Ranks = ALONE) -> Measured:
-    """A pass's worth of examples at a time."""
-    device, batch = network.device, ranks.share(whole)
+    """The weights' gradients must be 0 at the start."""
+    batch = ranks.share(whole)
+    work = partial(_masked_losses, network, batch, len(whole), dtype)
+    losses = network.squeeze.run("the update", work, partial(network.module.zero_grad, set_to_none=False))
+    found = ranks.collect([(example.of_goal, loss) for example, loss in zip(batch, losses, strict=True)])
+    return {
+        "loss": mean(loss for _, loss in found),
+        "reply_loss": mean(loss for of_goal, loss in found if not of_goal),
+        "goal_loss": mean(loss for of_goal, loss in found if of_goal),
+        "tokens": sum(len(example.ids) for example in whole),
+    }
+
+
+def _masked_losses(network: Network, batch: Sequence[Example], count: int, dtype: torch.dtype) -> list[float]:
+    """A pass's worth of examples at a time, each going backward as one of `count`."""
+    device = network.device
     losses = torch.zeros(len(batch), device=device)
     for part in network.batches([len(example.ids) for example in batch]):
         rows = Rows.of([batch[i].ids for i in part], device)
@@ -165,12 +180,6 @@ def masked_backward(network: Network, whole: Sequence[Example], dtype: torch.dty
         with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
             log_probs = network.log_probs(network.hidden(rows)[row, network.predictor(column)], targets)
         loss = -torch.zeros(len(part), device=device).index_add(0, row, log_probs) / row.bincount()
-        (loss.sum() / len(whole)).backward()
+        (loss.sum() / count).backward()
         losses[part] = loss.detach()
-    found = ranks.collect([(example.of_goal, loss) for example, loss in zip(batch, losses.tolist(), strict=True)])
-    return {
-        "loss": mean(loss for _, loss in found),
-        "reply_loss": mean(loss for of_goal, loss in found if not of_goal),
-        "goal_loss": mean(loss for of_goal, loss in found if of_goal),
-        "tokens": sum(len(example.ids) for example in whole),
-    }
+    return losses.tolist()

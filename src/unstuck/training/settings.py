@@ -98,7 +98,7 @@ class TrainSettings(Trained, Machine, World):
     sync: Count = 1
     """The sampler takes the trainer's weights once in this many steps."""
     cache_gb: Positive | None = None
-    """The bound on the sampler's cache: by default 2 GB, or an eighth of a GPU."""
+    """The bound on the sampler's cache: by default 2 GB, or half of a GPU's free memory."""
 
     reflect: bool = True
     """R3L's reflection and retry. Without them a group is all bases."""

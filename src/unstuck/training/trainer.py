@@ -114,9 +114,11 @@ class Trainer:
         lags = step % self.s.sync > 0 and self.method.loss.endswith("ratio")
         if lags:
             self._score_distilled(objective.trained)
-        self.model.engine.forget()
+        # The sampler's memory goes to the update. One that lags keeps its weights.
         if (step + 1) % self.s.sync == 0:
-            del self.model.engine  # its memory goes to the update
+            del self.model.engine
+        elif self.model.engine.pool:
+            self.model.engine.pool.release()
         if not any(self.ranks.gather(bool(objective.branches))):
             return {"loss": 0.0, "grad_norm": 0.0, "sampler_gap": None, "tokens_trained": 0, "tokens_updated": 0}
 
