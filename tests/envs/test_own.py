@@ -58,6 +58,12 @@ def test_reset_and_step_are_enough_and_the_global_generator_is_the_episodes_own(
     assert random.getstate() == before
 
 
+def test_an_instance_is_copied_and_left_as_it_was():
+    own = Least()
+    assert first_step(own, "stop")[1].success
+    assert not vars(own)
+
+
 def test_a_random_environment_is_found_out_and_its_retry_shares_no_prefix():
     env, _ = first_step(Fickle)
     with pytest.raises(DivergenceError, match="step 1"):

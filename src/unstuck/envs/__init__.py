@@ -97,6 +97,7 @@ def briefings(env: Env, split: str, kinds: Iterable[str]) -> dict[str, Briefing]
 
 
 def data_version(tasks: Sequence[Task]) -> str:
-    """Changes when the tasks do. A split that makes its tasks on demand is told by its length and its first ones."""
-    sample = [(task.id, task.goal, task.digest) for task in (tasks if isinstance(tasks, list) else tasks[:10_000])]
+    """Changes when the tasks do. Past the first ones, tasks that are generated and have no digest add nothing."""
+    later = [task for task in tasks[10_000:] if task.digest] if isinstance(tasks, list) else []
+    sample = [(task.id, task.goal, task.digest) for task in [*tasks[:10_000], *later]]
     return sha256(repr((len(tasks), sample)).encode()).hexdigest()[:16]

@@ -147,7 +147,7 @@ class Own(Replayed):
         named = [name for name, one in takes.items() if one.kind == Parameter.POSITIONAL_OR_KEYWORD]
         open_ended = any(one.kind == Parameter.VAR_KEYWORD for one in takes.values())
         arguments: dict[str, Any] = {"seed": task.seed} if "seed" in takes or open_ended else {}
-        if task.item is not None and named:
+        if task.item is not None and named and (named[0] != "seed" or isinstance(task.item, int)):
             arguments[named[0]] = task.item
         elif named and named[0] != "seed" and takes[named[0]].default is Parameter.empty:
             arguments[named[0]] = task

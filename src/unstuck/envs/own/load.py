@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from copy import deepcopy
 from functools import partial, reduce
 from hashlib import sha256
 from importlib import import_module
@@ -23,10 +24,15 @@ _LIBRARIES: dict[str, tuple[str, Callable[[Any, str], Any]]] = {
 }
 
 
-def load_own(spec: str | Callable[..., Any], protocol: str | None, max_steps: int | None, given: dict[str, Any]) -> Env:
-    name = spec.strip() if isinstance(spec, str) else getattr(spec, "__name__", "own")
+def load_own(spec: Any, protocol: str | None, max_steps: int | None, given: dict[str, Any]) -> Env:
+    name = spec.strip() if isinstance(spec, str) else getattr(spec, "__name__", type(spec).__name__)
     try:
-        factory, code = _find(name) if isinstance(spec, str) else (spec, _digest(spec))
+        if isinstance(spec, str):
+            factory, code = _find(name)
+        elif callable(spec):
+            factory, code = spec, _digest(spec)
+        else:  # an instance, of which each episode in play needs a copy
+            factory, code = partial(deepcopy, spec), _digest(type(spec))
         if extra := given.keys() - signature(factory).parameters.keys():
             raise InputError(f"{name} takes no --{min(extra).replace('_', '-')}; give its factory that parameter")
         factory = partial(factory, **given)

@@ -139,4 +139,5 @@ def _generate(split: str, number: int) -> Question:
 
 def _question(task_id: str, numbers: list[int], target: int) -> Question:
     goal = f"Make {target} from {', '.join(map(str, numbers))}."
-    return Question(task_id, goal, f"{len(numbers)} numbers", answer=" ".join(map(str, [target, *numbers])))
+    key = " ".join(map(str, [target, *numbers]))
+    return Question(task_id, goal, f"{len(numbers)} numbers", digest=key, answer=key)
