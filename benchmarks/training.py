@@ -174,9 +174,9 @@ def our_step(args, method):
     conversation._message = lambda scene: tuple(tokens(scene.observation, int(scene.observation.split()[1])))
     if method == "r3l":
         # The request and the guidance are the product's own. The reflection is 64 free tokens, with a fixed verdict.
-        trainer.explorer.reviewer.limit = REFLECTION
+        trainer.explorer.retrier.reviewer.limit = REFLECTION
         sample, fields = (
-            trainer.explorer.reviewer._review,
+            trainer.explorer.retrier.reviewer._review,
             dict.fromkeys(["trajectory_summary", "root_cause_analysis"], ""),
         )
 
@@ -189,7 +189,7 @@ def our_step(args, method):
             reflection.read_reflection = verdict
             return sample(episodes, [None] * len(episodes))
 
-        trainer.explorer.reviewer._review = review
+        trainer.explorer.retrier.reviewer._review = review
 
     for step in range(args.warm + 1):
         started = perf_counter()

@@ -36,7 +36,7 @@ def env(request, options):
 def wander(env, situation):
     """The expert, with detours that depend on the situation alone."""
     rng = Random(f"{situation.goal} {len(situation.history)}")
-    if env.attempts and len(situation.history) < 2:
+    if env.questions and len(situation.history) < 2:
         return Decision(WRONG)
     if rng.random() < 0.4:
         return Decision(rng.choice(situation.actions or ["look around", "inventory"]))

@@ -32,7 +32,10 @@ JOBS = {
     "lora": ("train", TRAIN | {"lora": 2, "tasks": 1}),
     "sft-causal": ("sft", SFT | {"kind": "causal", "width": 32, "layers": 1, "batch": 1}),
     "sft-sharded": ("sft", SFT | {"model": "../llada", "prompt": "compact"}),
-    "bfloat16-sharded": ("train", TRAIN | {"shard": True, "dtype": "bfloat16", "method": "grpo-amplified", "tasks": 6, "steps": 1}),
+    "bfloat16-sharded": (
+        "train",
+        TRAIN | {"shard": True, "dtype": "bfloat16", "method": "grpo-amplified", "tasks": 6, "steps": 1},
+    ),
 }
 PROGRAM = """
 import json, sys, torch, unstuck

@@ -52,22 +52,22 @@ class Agent:
         select: str | None = None,
         *,
         seed: int = 0,
-        attempts: bool = False,
+        questions: bool = False,
         **settings: Any,
     ) -> None:
         """By default a diffusion model selects by `reverse`, and a causal one by `sample`.
 
-        `attempts` is the environment's: it makes the default reply long enough for a whole solution.
+        `questions` is the environment's: it makes the default reply long enough for a whole solution.
         """
         if select is not None and select not in SELECTORS:
             raise unknown("selector", select, SELECTORS)
         given = AgentSettings.of(settings)  # before a long load
         self.model = model = _open(model) if isinstance(model, str | Path) else model
         if isinstance(model, Server):
-            causal, defaults = True, defaults_for(True, {}, attempts, _SERVED_CONTEXT)
+            causal, defaults = True, defaults_for(True, {}, questions, _SERVED_CONTEXT)
         else:
             causal = model.network.traits.causal
-            defaults = defaults_for(causal, model.agent_defaults, attempts, given.context_within(model.context))
+            defaults = defaults_for(causal, model.agent_defaults, questions, given.context_within(model.context))
         self.select, self._seeds = select or ("sample" if causal else "reverse"), Random(seed)
         defaults["beta"] = defaults.pop("betas", {}).get(self.select)
         self.settings = AgentSettings.of(defaults | settings)

@@ -49,7 +49,7 @@ class Conversation:
         first = max(len(history) - (self.settings.turns or len(history)), 0)
         system, turns = self._system(situation.briefing), self._turns(situation, first)
         guidance: Ids = ()
-        if situation.guidance is not None:
+        if situation.guidance is not None and situation.guidance.review:
             guidance = self.markers.to_guidance + self._encode(self.layout.guidance(situation.guidance))
         excess = len(system) + len(guidance) + sum(len(message) + len(reply) for message, reply in turns)
         excess -= self.context - self.settings.reply_tokens

@@ -33,5 +33,5 @@ class Decision:
     fault: Fault | None = None
     """Why no reply gave an action."""
     reply: tuple[int, ...] = ()
-    """The tokens that a causal model sampled, unless matching changed their action."""
+    """The tokens that were sampled, unless matching changed their action."""
     log_probs: tuple[float, ...] = ()

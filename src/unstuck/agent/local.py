@@ -41,7 +41,8 @@ class DiffusionSpeaker(Speaker):
 
         def proposal(ids: list[int]) -> Proposal:
             text = prompter.text(ids)
-            return Proposal(text, prompter.layout.read(text), set(ids[-1:]) <= set(self.network.traits.stop_ids))
+            stopped = set(ids[-1:]) <= set(self.network.traits.stop_ids)
+            return Proposal(text, prompter.layout.read(text), stopped, tuple(ids))
 
         drawn = sample(self.network, prompts, seeds, self.sampling, complete)
         return [Proposals(list(map(proposal, samples.replies)), samples.tokens) for samples in drawn]

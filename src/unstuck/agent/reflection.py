@@ -79,8 +79,11 @@ class Review:
 
 
 class Reviewer:
-    def __init__(self, model: CausalModel, conversation: Conversation, limit: int, temperature: float, fresh: bool):
+    def __init__(
+        self, model: CausalModel, conversation: Conversation, limit: int | None, temperature: float, fresh: bool
+    ) -> None:
         self.model, self.conversation = model, conversation
+        limit = limit or min(4096, conversation.context // 5)
         self.limit, self.temperature, self.fresh = limit, temperature, fresh
         longest = Reflection(
             trajectory_summary="",

@@ -7,6 +7,7 @@ from pydantic import Field
 from unstuck.settings import Count, Settings
 
 SELECTORS = ("sample", "one-pass", "uniform", "vote", "forward", "reverse")
+Pivot = Literal["reflection", "evidence", "random", "start"]
 CAUSAL_DEFAULTS = {"temperature": 0.4, "reply_tokens": 512, "turns": None}
 """R3L's, for evaluation."""
 
@@ -42,9 +43,9 @@ class AgentSettings(Settings):
         return min(most, self.context or most)
 
 
-def defaults_for(causal: bool, taught: dict[str, Any], attempts: bool, context: int) -> dict[str, Any]:
+def defaults_for(causal: bool, taught: dict[str, Any], questions: bool, context: int) -> dict[str, Any]:
     """What stands where the user says nothing. `taught` is what the model's folder names."""
     defaults: dict[str, Any] = dict(CAUSAL_DEFAULTS) if causal else {}
-    if attempts:  # the reply holds a whole solution, and the context must hold three
+    if questions:  # the reply holds a whole solution, and the context must hold three
         defaults["reply_tokens"] = min(4096 if causal else 512, context // 4)
     return defaults | taught

@@ -20,8 +20,9 @@ class Proposal(NamedTuple):
     finished: bool
     """False if it was cut off at the limit."""
     ids: tuple[int, ...] = ()
-    """With their log-probabilities, from a model that can be trained on them."""
+    """From a model that can be trained on them."""
     log_probs: tuple[float, ...] = ()
+    """From a causal one."""
 
 
 class Proposals(NamedTuple):

@@ -52,7 +52,7 @@ def evaluate(
 def train(
     *, flags: Annotated[TrainSettings | None, Flags] = None, config: Config = None, dry_run: DryRun = False
 ) -> int:
-    """Improve a causal model by R3L, or by one of its baselines."""
+    """Improve a causal or a diffusion model by R3L, or by one of its baselines."""
     settings = _merge(TrainSettings, config, flags)
     if dry_run:
         display.show_plan(plan_training(TrainSettings.of(settings)))

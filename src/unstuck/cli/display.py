@@ -61,6 +61,8 @@ def show_summary(summary: Record) -> None:
         cells = {"pass@1 %": [_rate(one["pass_at_1"], None) for one in results], "any attempt %": cells["success %"]}
     if any(result["reward"] and abs(result["reward"] - result["success_rate"]) > 0.001 for result in results):
         cells["reward"] = ["unavailable" if one["reward"] is None else f"{one['reward']:.3f}" for one in results]
+    for later in range(1, len(results[0].get("success_within", ()))):
+        cells[f"within {later + 1} %"] = [_rate(one["success_within"][later], None) for one in results]
     table = _table("selector", "episodes", "errors", *cells)
     for result, *own in zip(results, *cells.values(), strict=True):
         table.add_row(result["select"], str(result["episodes"]), str(result["errors"]), *own)

@@ -78,7 +78,7 @@ class Turn(NamedTuple):
     choices: tuple[str, ...] = ()
     """The valid actions from which it was chosen."""
     reply: tuple[int, ...] = ()
-    """The tokens that a causal model sampled for it."""
+    """The tokens that were sampled for it."""
 
 
 class Guidance(NamedTuple):
@@ -86,6 +86,7 @@ class Guidance(NamedTuple):
 
     turn: int
     review: str
+    """Empty for a retry that is told nothing."""
     advice: str
     """The part of the review that says what to do."""
 
@@ -129,7 +130,7 @@ class Env(ABC):
     """Whether a step waits on another process. Such steps run in threads, beside the model's work."""
     capacity: int | None = None
     """The most episodes that should be in play at once."""
-    attempts = False
+    questions = False
     """Whether each step is a whole attempt at a question. Replies are then long, and the first is scored apart."""
     progress_name: Literal["subgoals", "score"] | None = "subgoals"
     """What `Step.progress` is a share of; None where no labels could give it."""
@@ -143,7 +144,7 @@ class Env(ABC):
     @property
     def takes_replies_as_they_are(self) -> bool:
         """Whether the protocol punishes bad replies, which choosing among several would hide."""
-        return self.protocol == "r3l" and not self.attempts
+        return self.protocol == "r3l" and not self.questions
 
     @abstractmethod
     def tasks(self, split: str) -> Sequence[Task]:

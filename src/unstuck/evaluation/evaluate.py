@@ -1,5 +1,7 @@
 """Plays every task under every seed and selector, into a run folder that can be resumed."""
 
+from collections.abc import Iterator
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -9,8 +11,9 @@ from unstuck.agent.settings import SELECTORS
 from unstuck.envs import EnvLike, data_version, open_env, tasks_of
 from unstuck.envs.base import Env, Task
 from unstuck.errors import InputError, unknown
+from unstuck.evaluation.attempts import with_retries
 from unstuck.evaluation.metrics import Outcome, outcome, summarize
-from unstuck.evaluation.players import ModelLike, players_for
+from unstuck.evaluation.players import ModelLike, Players, players_for
 from unstuck.evaluation.records import episode_record
 from unstuck.evaluation.settings import EXPERT, EvalSettings
 from unstuck.runs.folder import Record, append_in_turn, default_folder, open_run, read_log, rewrite_log, write_json
@@ -60,11 +63,11 @@ def evaluate(
                 left = (Episode(task, seed) for seed in seeds for task in tasks if (select, seed, task.id) not in done)
                 jobs = islice(left, ranks.rank, None, ranks.size)
                 tell(min(len(done) + len(own) * ranks.size, total), total, select)
-                for episode in play(world, players.policies[select], jobs, max_steps, s.batch or players.batch):
-                    append_in_turn(log, record := episode_record(select, episode, world.attempts), ranks)
+                for record in _records(world, players, select, jobs, max_steps, s):
+                    append_in_turn(log, record, ranks)
                     own.append(outcome(record, max_steps))
                     tell(min(len(done) + len(own) * ranks.size, total), total, select)  # the others are about as far
-            summary = summarize(chain(done.values(), *ranks.gather(own)), selectors) | about
+            summary = summarize(chain(done.values(), *ranks.gather(own)), selectors, s.attempts) | about
             ranks.first(lambda: write_json(out / "summary.json", summary))
             track(0, {result["select"]: result for result in summary["results"]})
     return summary | {"folder": str(out)}
@@ -73,6 +76,8 @@ def evaluate(
 def resolve(env: Env, s: EvalSettings) -> tuple[str, list[Task], list[str], int]:
     """The split, its tasks, the selectors (none for the model's default) and the step budget, all checked."""
     require_tracker(s.track)
+    if s.pivot and s.attempts == 1:
+        raise InputError("pivot says where a further attempt starts; allow some with --attempts")
     selectors, split = list(dict.fromkeys(s.select)), s.split or env.default_split
     for select in selectors:
         if select not in (*SELECTORS, EXPERT):
@@ -88,6 +93,20 @@ def resolve(env: Env, s: EvalSettings) -> tuple[str, list[Task], list[str], int]
     if EXPERT in selectors:
         env.require_expert(tasks)
     return split, list(tasks), selectors, s.max_steps or env.step_limit or MAX_STEPS
+
+
+def _records(
+    env: Env, players: Players, select: str, jobs: Iterator[Episode], max_steps: int, s: EvalSettings
+) -> Iterator[Record]:
+    width = s.batch or players.batch
+    playing = partial(play, env, players.policies[select], max_steps=max_steps, width=width)
+    if select not in players.retriers:
+        yield from (episode_record(select, episode, env.questions) for episode in playing(jobs))
+        return
+    for episode, later in with_retries(playing, jobs, players.retriers[select], s.attempts, width):
+        # A crash in any attempt leaves the task's result unknown, so it is played again on resume.
+        error = next((attempt["error"] for attempt in later if attempt["error"]), episode.error)
+        yield episode_record(select, episode, env.questions) | {"error": error, "later": later}
 
 
 def _resume(log: Path, max_steps: int) -> dict[tuple[str, int, str], Outcome]:

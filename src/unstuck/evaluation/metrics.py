@@ -48,6 +48,8 @@ class Outcome(NamedTuple):
     steps: int
     tokens: int
     seconds: float
+    solved_at: int | None = None
+    """The attempt that succeeded, from 1."""
 
 
 def outcome(record: Record, max_steps: int) -> Outcome:
@@ -57,11 +59,13 @@ def outcome(record: Record, max_steps: int) -> Outcome:
     tokens = sum(cost["proposal_tokens"] + cost["scoring_tokens"] for cost in costs)
     seconds = sum(cost["seconds"] for cost in costs)
     crashed = record["error"] is not None
-    return Outcome(record["select"], record["seed"], record["task"], crashed, rates, len(costs), tokens, seconds)
+    solved_at = next((n for n, attempt in enumerate([record, *record.get("later", ())], 1) if attempt["success"]), None)
+    known_as = record["select"], record["seed"], record["task"]
+    return Outcome(*known_as, crashed, rates, len(costs), tokens, seconds, solved_at)
 
 
-def summarize(outcomes: Iterable[Outcome], selectors: Sequence[str]) -> Record:
-    """Crashed episodes are counted, and left out of every rate."""
+def summarize(outcomes: Iterable[Outcome], selectors: Sequence[str], attempts: int = 1) -> Record:
+    """Crashed episodes are counted, and left out of every rate. All but `success_within` is of first attempts."""
     by_select: dict[str, list[Outcome]] = {select: [] for select in selectors}
     for one in sorted(outcomes, key=lambda one: (one.seed, one.task)):
         by_select[one.select].append(one)
@@ -69,7 +73,11 @@ def summarize(outcomes: Iterable[Outcome], selectors: Sequence[str]) -> Record:
         {"select": b, "baseline": a} | {rate: _difference(by_select[b], by_select[a], rate) for rate in RATES}
         for a, b in combinations(selectors, 2)
     ]
-    return {"results": [_result(select, own) for select, own in by_select.items()], "differences": differences}
+    results = [_result(select, own) for select, own in by_select.items()]
+    for result, own in zip(results, by_select.values(), strict=True) if attempts > 1 else ():
+        solved = [one.solved_at or attempts + 1 for one in own if not one.crashed]
+        result["success_within"] = [mean(at <= most for at in solved) for most in range(1, attempts + 1)]
+    return {"results": results, "differences": differences}
 
 
 def _result(select: str, outcomes: Sequence[Outcome]) -> Record:

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from unstuck.agent.agent import Agent
 from unstuck.agent.episodes import EXPERT_POLICY, Policy, Script
-from unstuck.agent.settings import AgentSettings
+from unstuck.agent.retries import Retrier
+from unstuck.agent.settings import AgentSettings, Pivot
 from unstuck.agent.speaker import SPANS
 from unstuck.envs.base import Env, Task
 from unstuck.errors import InputError
@@ -31,6 +32,8 @@ class Players:
     version: str | None = None
     sources: Record = field(default_factory=lambda: {"model": None})
     batch: int = 256
+    retriers: dict[str, Retrier] = field(default_factory=dict)
+    """Of the selectors that get further attempts."""
 
 
 def open_model(model: ModelLike, machine: Machine, serving: Serving) -> "Model | Server":
@@ -62,7 +65,7 @@ def players_for(
         raise InputError("served_model names a model on a server; give the server's address as --model")
     loaded = open_model(model, s, s)
     named: list[str | None] = [select for select in selectors if select != EXPERT]
-    built = [Agent(loaded, select, attempts=env.attempts, **s.given(AgentSettings)) for select in named or [None]]
+    built = [Agent(loaded, select, questions=env.questions, **s.given(AgentSettings)) for select in named or [None]]
     agents = {agent.select: agent for agent in built}
     for task in tasks:
         try:
@@ -74,6 +77,9 @@ def players_for(
     players.policies |= {select: agent.decide_all for select, agent in agents.items()}
     betas = {select: agent.settings.beta for select, agent in agents.items() if select in SPANS}
     players.settings, players.version = built[0].settings.model_dump(mode="json") | {"beta": betas}, version_of(loaded)
+    if s.attempts > 1:
+        players.retriers = {select: retrier_for(agent, s.pivot) for select, agent in agents.items()}
+        players.settings |= {"attempts": s.attempts, "pivot": players.retriers[built[0].select].pivot}
     if isinstance(loaded, Server):
         players.sources, players.batch = {"model": loaded.name, "server": loaded.url}, 2 * loaded.concurrency
     else:
@@ -83,3 +89,23 @@ def players_for(
         # A large model is busy enough with few, and an interrupted run replays those that were under way.
         players.batch = 256 if module.num_parameters() < _SMALL_MODEL else 32
     return players
+
+
+def retrier_for(agent: Agent, pivot: Pivot | None) -> Retrier:
+    speaker, reviewer = agent.speaker, None
+    usual: Pivot = "start"
+    if not isinstance(agent.model, Server):
+        from unstuck.agent.local import CausalSpeaker
+        from unstuck.agent.reflection import Reviewer
+
+        usual = "evidence"
+        if isinstance(speaker, CausalSpeaker):
+            usual, reviewer = (
+                "reflection",
+                Reviewer(speaker.model, speaker.prompter, None, agent.settings.temperature, False),
+            )
+    elif pivot == "evidence":
+        agent.model.require_log_probs("an evidence pivot")
+    if pivot == "reflection" and reviewer is None:
+        raise InputError("only a local causal model writes reflections; choose another pivot")
+    return Retrier(speaker, reviewer, pivot or usual)

@@ -7,7 +7,7 @@ from unstuck.evaluation.metrics import count_retries
 from unstuck.runs.folder import Record
 
 
-def episode_record(select: str, episode: Episode, attempts: bool = False) -> Record:
+def episode_record(select: str, episode: Episode, questions: bool = False) -> Record:
     # After an error, the last decision may have no step.
     turns = [
         {key: value for key, value in vars(decision).items() if key not in ("reply", "log_probs")}
@@ -28,7 +28,7 @@ def episode_record(select: str, episode: Episode, attempts: bool = False) -> Rec
         "reward": episode.reward if scored else None,
         "success": episode.steps[-1].success if scored else None,
         "progress": episode.steps[-1].progress if scored else None,
-        "pass_at_1": episode.steps[-1].success and len(turns) == 1 if scored and attempts else None,
+        "pass_at_1": episode.steps[-1].success and len(turns) == 1 if scored and questions else None,
         "diverged": episode.diverged,
         "retries": count_retries([decision.action for decision in episode.decisions]),
         "opening": episode.situations[0].opening if episode.situations else None,

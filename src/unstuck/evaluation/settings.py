@@ -5,7 +5,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from unstuck.agent.settings import AgentSettings
+from unstuck.agent.settings import AgentSettings, Pivot
 from unstuck.settings import Commas, Count, Launched, Machine, Name, Serving, Word, World
 
 EXPERT = "expert"
@@ -29,5 +29,10 @@ class EvalSettings(Launched, Serving, Machine, AgentSettings, World):
     """AgentBoard's subgoal labels, for the progress rate."""
     max_steps: Count | None = None
     """An episode's step budget: by default the protocol's, or 30 where it has none."""
+    attempts: Annotated[int, Field(ge=1, le=100)] = 1
+    """Go back into a failed episode and try again, up to this many attempts in all. Later ones are reported apart."""
+    pivot: Pivot | None = None
+    """Where such an attempt starts. By default reflection for a causal model, evidence for a diffusion one, and start
+    for a served one."""
     batch: Count | None = None
     """Episodes in play at once: by default 256 for a small model, 32 for a large one, or twice the concurrency."""

@@ -16,7 +16,8 @@ def add_adapter(module: PreTrainedModel, rank: int, seed: int) -> Any:
 
     with torch.random.fork_rng():
         torch.manual_seed(seed)
-        config = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM")
+        task = "CAUSAL_LM" if module.can_generate() else None
+        config = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type=task)
         return get_peft_model(module, config).eval()
 
 

@@ -36,6 +36,11 @@ class Branch(NamedTuple):
     reply: Sequence[int]
     temperature: float = 1.0
 
+    @property
+    def scale(self) -> float:
+        """How many tokens each trained one stands for."""
+        return 1.0
+
 
 class _Run(NamedTuple):
     depth: int  # the position of its first token

@@ -177,8 +177,8 @@ def _check_same(folder: Path, command: str, identity: Record) -> None:
     if stored.get("command") != command:
         raise InputError(f"{folder} holds a run of `unstuck {stored.get('command')}`; choose another --out")
     for section, values in identity.items():
-        for key, value in values.items():
-            if (old := stored.get(section, {}).get(key)) != value:
+        for key in values | stored.get(section, {}):
+            if (old := stored.get(section, {}).get(key)) != (value := values.get(key)):
                 raise InputError(
                     f"{folder} holds a run with other {section} ({key} was {old!r}, and is now {value!r}); "
                     "choose another --out"

@@ -34,7 +34,7 @@ def launch(
         raise InputError("this process is already a rank of a job; leave --workers out under torchrun")
     require("ray", "ray")
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    os.environ.setdefault("RAY_worker_niceness", "0")  # noqa: SIM112 - by default they starve beside any other job
+    os.environ.setdefault("RAY_worker_niceness", "0")  # by default they starve beside any other job
     if s.ray is None and "ray" not in sys.modules:  # a local Ray would otherwise run code for anyone who reaches it
         os.environ.setdefault("RAY_AUTH_MODE", "token")
         os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))

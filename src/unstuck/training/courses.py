@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
 from itertools import islice
 from random import Random
 from typing import ClassVar, Generic, TypeVar
@@ -19,8 +18,9 @@ from unstuck.evaluation.metrics import mean
 from unstuck.models.families import SCRATCH
 from unstuck.models.linear import training_dtype
 from unstuck.models.load import choose_device
+from unstuck.models.masked import Masked, MaskedBatch
 from unstuck.models.model import Model
-from unstuck.models.network import Network, Rows
+from unstuck.models.network import Network
 from unstuck.models.scratch import new_model
 from unstuck.models.tree import Branch, Tree
 from unstuck.runs.ranks import ALONE, Ranks
@@ -63,7 +63,7 @@ class Course(ABC, Generic[Batch]):
         if taught.get("prompt") != self.prompt:
             taught = {"prompt": self.prompt} | ({"turns": 30} if self.prompt == "compact" and not self.causal else {})
         longest = max(map(model.require_chat().encode, set(replies)), key=len)
-        usual = AgentSettings.of(defaults_for(self.causal, taught, self.coach.envs[0].attempts, model.context))
+        usual = AgentSettings.of(defaults_for(self.causal, taught, self.coach.envs[0].questions, model.context))
         if s.reply_tokens:
             taught["reply_tokens"] = s.reply_tokens
         elif self.prompt == "compact" or model.network.traits.family == SCRATCH:
@@ -157,8 +157,11 @@ class CausalCourse(Course[list[list[Branch]]]):
 def masked_backward(network: Network, whole: Sequence[Example], dtype: torch.dtype, ranks: Ranks = ALONE) -> Measured:
     """The weights' gradients must be 0 at the start."""
     batch = ranks.share(whole)
-    work = partial(_masked_losses, network, batch, len(whole), dtype)
-    losses = network.squeeze.run("the update", work, partial(network.module.zero_grad, set_to_none=False))
+    sizes = [len(example.masked) for example in batch]
+    weights = torch.tensor([1 / size / len(whole) for size in sizes for _ in range(size)], device=network.device)
+    rows = MaskedBatch(network, [Masked(example.ids, example.masked) for example in batch], dtype)
+    log_probs = rows.backward(lambda tokens, own: -(own * weights[tokens]).sum()).cpu()
+    losses = [-float(own.mean()) for own in log_probs.split(sizes)] if batch else []
     found = ranks.collect([(example.of_goal, loss) for example, loss in zip(batch, losses, strict=True)])
     return {
         "loss": mean(loss for _, loss in found),
@@ -166,20 +169,3 @@ def masked_backward(network: Network, whole: Sequence[Example], dtype: torch.dty
         "goal_loss": mean(loss for of_goal, loss in found if of_goal),
         "tokens": sum(len(example.ids) for example in whole),
     }
-
-
-def _masked_losses(network: Network, batch: Sequence[Example], count: int, dtype: torch.dtype) -> list[float]:
-    """A pass's worth of examples at a time, each going backward as one of `count`."""
-    device = network.device
-    losses = torch.zeros(len(batch), device=device)
-    for part in network.batches([len(example.ids) for example in batch]):
-        rows = Rows.of([batch[i].ids for i in part], device)
-        row, column = torch.tensor([(r, c) for r, i in enumerate(part) for c in batch[i].masked], device=device).T
-        targets = rows.ids[row, column]
-        rows.ids[row, column] = network.traits.mask_id
-        with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
-            log_probs = network.log_probs(network.hidden(rows)[row, network.predictor(column)], targets)
-        loss = -torch.zeros(len(part), device=device).index_add(0, row, log_probs) / row.bincount()
-        (loss.sum() / count).backward()
-        losses[part] = loss.detach()
-    return losses.tolist()

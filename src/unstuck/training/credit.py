@@ -2,13 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from random import Random
 from typing import NamedTuple
 
-from unstuck.agent.conversation import Conversation
 from unstuck.agent.episodes import Episode
+from unstuck.agent.settings import AgentSettings
 from unstuck.models.tree import Branch
+from unstuck.seeds import derive_seed
 from unstuck.training.advantages import advantages, length_penalty
 from unstuck.training.explore import Group
+from unstuck.training.likelihoods import Likelihood, Piece
 from unstuck.training.losses import Role, Trajectory
 from unstuck.training.methods import Method
 
@@ -23,11 +26,13 @@ class Member(NamedTuple):
 
 @dataclass(frozen=True)
 class Credit:
-    conversation: Conversation
+    likelihood: Likelihood
+    settings: AgentSettings
     method: Method
     alpha: float
     top: float | None
     free_tokens: int
+    goal_share: float
 
     def members(self, group: Group) -> list[Member]:
         """A crashed episode is no member: it is neither trained on nor counted in the mean."""
@@ -48,30 +53,34 @@ class Credit:
         return [member._replace(advantage=value) for member, value in zip(members, values, strict=True)]
 
     def trajectories(self, group: Group) -> list[Trajectory]:
-        batch = []
+        # A turn's masks are the same throughout the group, and so in a base and its retry.
+        batch, seed = [], group[0].base.seed
         for episode, first, advantage, role in self.members(group):
-            turns = self._turns(episode, first, self.conversation.settings.temperature, guided=False)
+            turns = self._turns(episode, first, self.settings.temperature, seed, guided=False)
             sampled = [p for decision in episode.decisions[first:] for p in decision.log_probs]
             batch.append(Trajectory(turns, advantage, role, None if episode.guidance else sampled))
+            if episode.reward >= 1 and Random(derive_seed(episode.seed, "goal")).random() < self.goal_share:
+                played = enumerate(zip(episode.situations, episode.decisions, strict=False))
+                goals = [
+                    self.likelihood.goal(one, own.action, derive_seed(seed, "goal", i)) for i, (one, own) in played
+                ]
+                batch.append(Trajectory(goals, 1.0, "auxiliary"))
         for attempt in group if self.method.explorer == "reflect-retry" else ():
             if attempt.improved and attempt.review and attempt.retry:
-                reflection = [Branch(attempt.review.prompt, attempt.review.reply)]
-                guided = self._turns(attempt.retry, attempt.pivot or 0, 1.0, guided=True)
+                reflection: list[Piece] = [Branch(attempt.review.prompt, attempt.review.reply)]
+                guided = self._turns(attempt.retry, attempt.pivot or 0, 1.0, seed, guided=True)
                 batch += [Trajectory(turns, 1.0, "auxiliary") for turns in (reflection, guided)]
         return batch
 
-    def _turns(self, episode: Episode, first: int, temperature: float, guided: bool) -> list[Branch]:
-        turns = []
-        for situation, decision in zip(episode.situations[first:], episode.decisions[first:], strict=False):
-            context = self.conversation.prompt(situation if guided else replace(situation, guidance=None))
-            assert context is not None  # it fitted when the reply was sampled, and has not grown
-            turns.append(Branch(context, decision.reply, temperature))
-        return turns
+    def _turns(self, episode: Episode, first: int, temperature: float, seed: int, guided: bool) -> list[Piece]:
+        situations = episode.situations if guided else [replace(one, guidance=None) for one in episode.situations]
+        return [
+            self.likelihood.reply(situations[turn], decision, temperature, derive_seed(seed, turn))
+            for turn, decision in enumerate(episode.decisions[first:], first)
+        ]
 
     def _reward(self, episode: Episode) -> float:
         if not self.method.penalize_length:
             return episode.reward
         lengths: Sequence[int] = [len(decision.reply) for decision in episode.decisions]
-        return (episode.reward >= 1) + length_penalty(
-            lengths, self.conversation.settings.reply_tokens, self.free_tokens
-        )
+        return (episode.reward >= 1) + length_penalty(lengths, self.settings.reply_tokens, self.free_tokens)

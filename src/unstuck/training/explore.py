@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from unstuck.agent.episodes import Episode, Policy, play
-from unstuck.agent.reflection import Review, Reviewer
+from unstuck.agent.reflection import Review
+from unstuck.agent.retries import Plan, Retrier
 from unstuck.envs.base import Env, Guidance, Task
 from unstuck.seeds import derive_seed
 from unstuck.training.methods import Method
@@ -17,6 +18,7 @@ class Attempt:
     base: Episode
     review: Review | None = None
     retry: Episode | None = None
+    evidence_tokens: int = 0
 
     @property
     def episodes(self) -> list[Episode]:
@@ -40,7 +42,7 @@ Group = list[Attempt]
 class Explorer:
     env: Env
     policy: Policy
-    reviewer: Reviewer | None
+    retrier: Retrier
     method: Method
     group: int
     max_steps: int
@@ -53,10 +55,10 @@ class Explorer:
         count = self.group // 2 if kind == "reflect-retry" else self.group
         groups = [[Attempt(Episode(task, derive_seed(seed, slot, i))) for i in range(count)] for slot, task in tasks]
         self._play([attempt.base for group in groups for attempt in group])
-        if self.reviewer is None:
+        if kind == "bases":
             return groups
 
-        every_base = kind == "reflect-retry" and not self.check_reward
+        every_base = kind == "reflect-retry" and self.retrier.reviewer and not self.check_reward
         chosen = [
             attempt
             for group in groups
@@ -64,19 +66,18 @@ class Explorer:
             if attempt.base.error is None and attempt.base.decisions and (every_base or attempt.base.reward < 1)
         ]
         bases = [attempt.base for attempt in chosen]
-        reviews = (
-            self.reviewer.criticise(bases) if kind == "critique" else self.reviewer.reflect(bases, self.check_reward)
-        )
-        for attempt, review in zip(chosen, reviews, strict=True):
-            attempt.review, reflection = review, review.reflection
-            if kind == "critique" and review.reply:
-                attempt.retry = attempt.base.retry(Guidance(0, review.text, review.text))
-            elif reflection is not None and reflection.asks_for_retry:
-                pivot = reflection.retry_from_step if kind == "reflect-retry" else 0
-                assert pivot is not None
-                attempt.retry = attempt.base.retry(reflection.guidance(pivot))
+        plans = self._critiques(bases) if kind == "critique" else self.retrier.plan(bases, self.check_reward)
+        for attempt, plan in zip(chosen, plans, strict=True):
+            attempt.review, attempt.retry, attempt.evidence_tokens = plan
         self._play([attempt.retry for attempt in chosen if attempt.retry])
         return groups
+
+    def _critiques(self, bases: Sequence[Episode]) -> list[Plan]:
+        assert self.retrier.reviewer is not None
+        return [
+            Plan(review, base.retry(Guidance(0, review.text, review.text)) if review.reply else None)
+            for base, review in zip(bases, self.retrier.reviewer.criticise(bases), strict=True)
+        ]
 
     def _play(self, episodes: Sequence[Episode]) -> None:
         for _ in play(self.env, self.policy, episodes, self.max_steps, self.width):

@@ -50,7 +50,11 @@ def _facts(group: Group) -> dict[str, list[Any]]:
         "diverged": [episode.diverged for episode in episodes],
         "pivots": [attempt.pivot for attempt in retried],
         "tokens_generated": [*(len(one.reply) for one in decisions), *(len(one.reply) for one in reviews)],
-        "tokens_computed": [*(one.cost.proposal_tokens for one in decisions), *(one.tokens for one in reviews)],
+        "tokens_computed": [
+            *(one.cost.proposal_tokens for one in decisions),
+            *(one.tokens for one in reviews),
+            *(attempt.evidence_tokens for attempt in attempts),
+        ],
     }
 
 

@@ -11,8 +11,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from unstuck.models.tree import Branch
 from unstuck.runs.ranks import ALONE, Ranks
+from unstuck.training.likelihoods import Piece
 from unstuck.training.methods import Method
 
 Role = Literal["policy", "auxiliary", "rerun"]
@@ -21,7 +21,7 @@ Role = Literal["policy", "auxiliary", "rerun"]
 
 @dataclass
 class Trajectory:
-    turns: list[Branch]
+    turns: Sequence[Piece]
     """Only those that are trained."""
     advantage: float
     role: Role = "policy"
@@ -32,24 +32,30 @@ class Trajectory:
     def tokens(self) -> int:
         return sum(len(turn.reply) for turn in self.turns)
 
+    @property
+    def length(self) -> float:
+        """The tokens that the trained ones stand for."""
+        return sum(len(turn.reply) * turn.scale for turn in self.turns)
+
 
 class Objective:
     def __init__(self, batch: Sequence[Trajectory], method: Method, device: torch.device, ranks: Ranks = ALONE) -> None:
         """`batch` is this rank's part. The denominators are the whole step's."""
         self.method, self.device = method, device
         batch = [one for one in batch if one.turns and (one.advantage or method.loss != "imitation")]
-        counts = sum(one.tokens for one in batch), sum(one.role == "auxiliary" for one in batch), len(batch)
+        counts = sum(one.length for one in batch), sum(one.role == "auxiliary" for one in batch), len(batch)
         tokens, auxiliary, members = ranks.total(*counts)
 
         def weight(one: Trajectory) -> float:
             peers = auxiliary if one.role == "auxiliary" else members - auxiliary
-            return 1 / (tokens if method.mean == "token" else one.tokens * peers)
+            return 1 / (tokens if method.mean == "token" else one.length * peers)
 
         # Without an advantage there is nothing to compute, but the tokens still count in the mean.
         self.trained = [one for one in batch if one.advantage or method.kl]
         self.branches = [turn for one in self.trained for turn in one.turns]
         self._owner = torch.tensor([i for i, one in enumerate(self.trained) for _ in range(one.tokens)], device=device)
         self._weight = self._spread([weight(one) for one in self.trained])
+        self._weight *= torch.tensor([turn.scale for turn in self.branches for _ in turn.reply], device=device)
         self._advantage = self._spread([one.advantage for one in self.trained])
         self._auxiliary, self._rerun = (
             self._spread([one.role == role for one in self.trained]) for role in ("auxiliary", "rerun")

@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
+from unstuck.agent.settings import Pivot
 from unstuck.errors import InputError
 from unstuck.settings import Commas, Count, Launched, Machine, Name, Word, World
 from unstuck.training.methods import Method, method_named
@@ -65,7 +66,7 @@ class SftSettings(Trained, World):
 
 class TrainSettings(Trained, Machine, World):
     model: Name = "starter-causal"
-    """A hub id, a folder or starter-causal."""
+    """A hub id, a folder, starter-causal or starter-diffusion."""
     out: Path | None = None
     """The run folder. Repeating a command with the same one resumes it."""
     method: Word = "r3l"
@@ -110,6 +111,12 @@ class TrainSettings(Trained, Machine, World):
     """The amplification."""
     top: Positive | None = None
     """The advantage of a success under amplification; by default alpha. The authors' code has 1."""
+    pivot: Pivot | None = None
+    """Where r3l retries from: the turn that the reflection names (a causal model's default), the one where the reverse
+    score falls (a diffusion model's), a random one, or the start."""
+    goal_share: Share | None = None
+    """The share of successes that also teach the goal, so that reverse scoring survives. By default 0.25 for a
+    diffusion model or an evidence pivot, and otherwise 0."""
     reflection_tokens: Count | None = None
     """The longest reflection: by default a fifth of the context, up to 4,096."""
     fresh_reflection: bool = False
@@ -155,6 +162,8 @@ class TrainSettings(Trained, Machine, World):
             raise InputError("raft is supervised, and takes no ratio")
         changes |= {"loss": "token-ratio"} if self.ratio and method.loss == "plain" else {}
         method = replace(method, **changes)
+        if self.pivot and method.explorer != "reflect-retry":
+            raise InputError("pivot says where r3l retries from, and this method has no such retries")
         if method.explorer == "reflect-retry" and self.group % 2:
             raise InputError(f"r3l needs an even group, half of it for bases, not {self.group}")
         return method

@@ -87,9 +87,8 @@ def _order(count: int, seed: int) -> NDArray[np.int64]:
 
 def _evaluate(trainer: Trainer, tasks: Sequence[Task]) -> Record:
     """One episode of each task, with no reflection, from the trainer's own weights however far the sampler lags."""
-    model, explorer = replace(trainer.model), trainer.explorer
-    model.engine = trainer.new_engine()
-    agent = Agent(model, "sample", attempts=explorer.env.attempts, **trainer.s.agent_settings())
+    model, explorer = trainer.sampler(replace(trainer.model)), trainer.explorer
+    agent = Agent(model, "sample", questions=explorer.env.questions, **trainer.s.agent_settings())
     episodes = (Episode(task, _EVAL_SEED) for task in trainer.ranks.share(tasks))
     played = play(explorer.env, agent.decide_all, episodes, explorer.max_steps, explorer.width)
     own = [(episode.end == "success", episode.reward) for episode in played if episode.error is None]

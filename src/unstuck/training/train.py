@@ -23,7 +23,7 @@ def train(
     progress: Progress | None = None,
     **settings: Any,
 ) -> Record:
-    """Improve a causal model, and return the run's `summary.json`. Keywords are the fields of `TrainSettings`.
+    """Improve a model, and return the run's `summary.json`. Keywords are the fields of `TrainSettings`.
 
     The summary also gives the run's folder as "folder". The trained model is in its `final/`.
     """
@@ -44,8 +44,11 @@ def train(
         held_out = list(held_out[: trainer.eval_tasks])
         resolved = {"split": split, "eval_split": watched, "lr": trainer.lr, "tasks": trainer.tasks}
         resolved |= {"dtype": str(trainer.dtype).removeprefix("torch."), "max_steps": trainer.explorer.max_steps}
+        # Only where they differ from R3L's own, so that its runs keep their names.
+        resolved |= {"pivot": trainer.pivot} if trainer.pivot != "reflection" else {}
+        resolved |= {"goal_share": trainer.credit.goal_share} if trainer.credit.goal_share else {}
         identity = {
-            "settings": s.model_dump(mode="json", exclude={*SOURCES, "save_every"})
+            "settings": s.model_dump(mode="json", exclude={*SOURCES, "save_every", "pivot", "goal_share"})
             | trainer.agent.settings.model_dump(mode="json", include=set(s.agent_names))
             | world.describe()
             | resolved,

@@ -11,8 +11,10 @@ import torch
 
 from unstuck.agent.agent import Agent
 from unstuck.agent.episodes import MAX_STEPS
-from unstuck.agent.local import CausalSpeaker
+from unstuck.agent.local import CausalSpeaker, DiffusionSpeaker
 from unstuck.agent.reflection import Reviewer
+from unstuck.agent.retries import Retrier
+from unstuck.agent.settings import Pivot
 from unstuck.envs.base import Env, Task
 from unstuck.errors import InputError
 from unstuck.models.causal import CausalModel
@@ -22,40 +24,54 @@ from unstuck.models.linear import training_dtype
 from unstuck.models.load import load_model, named_dtype
 from unstuck.models.locate import ADAPTER
 from unstuck.models.lora import add_adapter, save_adapter
+from unstuck.models.model import Model
 from unstuck.models.network import Network
-from unstuck.models.tree import Tree
+from unstuck.models.tree import Branch
 from unstuck.runs.folder import Record, replacing_folder
 from unstuck.runs.ranks import ALONE, Ranks
 from unstuck.seeds import derive_seed
 from unstuck.training.credit import Credit
 from unstuck.training.explore import Explorer, Group
+from unstuck.training.likelihoods import Bound, Exact, Likelihood
 from unstuck.training.losses import Objective, Trajectory
 from unstuck.training.optimizer import Optimizer, should_shard
 from unstuck.training.settings import EVAL_TASKS, TrainSettings
 
 _WIDTH = 1024  # episodes in play at once
+_GOAL_SHARE = 0.25
 
 
 class Trainer:
-    def __init__(
-        self, model: CausalModel, env: Env, s: TrainSettings, dtype: torch.dtype, ranks: Ranks = ALONE
-    ) -> None:
+    def __init__(self, model: Model, env: Env, s: TrainSettings, dtype: torch.dtype, ranks: Ranks = ALONE) -> None:
         """`dtype` is that of the arithmetic, in sampling and in training."""
         self.model, self.s, self.dtype, self.method = model, s, dtype, s.resolved_method()
         self.ranks = ranks
         network, small = model.network, model.network.traits.family == SCRATCH
-        self.agent = Agent(model, "sample", attempts=env.attempts, **s.agent_settings(), temperature=s.temperature)
-        assert isinstance(self.agent.speaker, CausalSpeaker)
-        conversation = self.agent.speaker.prompter
-        reviewer = None
-        if self.method.explorer != "bases":
-            limit = s.reflection_tokens or min(4096, conversation.context // 5)
-            temperature = 0.7 if self.method.explorer == "critique" else s.temperature
-            reviewer = Reviewer(model, conversation, limit, temperature, s.fresh_reflection)
-        max_steps = s.max_steps or env.step_limit or MAX_STEPS
-        policy = self.agent.decide_all
-        self.explorer = Explorer(env, policy, reviewer, self.method, s.group, max_steps, s.check_reward, _WIDTH)
-        self.credit = Credit(conversation, self.method, s.alpha, s.top, s.free_tokens)
+        self.agent = Agent(model, "sample", questions=env.questions, **s.agent_settings(), temperature=s.temperature)
+        speaker, explorer, reviewer = self.agent.speaker, self.method.explorer, None
+        if isinstance(speaker, CausalSpeaker):
+            self.likelihood: Likelihood = Exact(speaker.prompter)
+            self.pivot: Pivot = s.pivot or "reflection"
+            if explorer != "bases":
+                temperature = 0.7 if explorer == "critique" else s.temperature
+                reviewer = Reviewer(
+                    speaker.model, speaker.prompter, s.reflection_tokens, temperature, s.fresh_reflection
+                )
+        else:
+            assert isinstance(speaker, DiffusionSpeaker)
+            if s.pivot == "reflection" or explorer in ("reflect-restart", "critique"):
+                raise InputError(
+                    "a diffusion model writes no reflection; use r3l with another pivot, or a plain baseline"
+                )
+            if s.sync > 1:
+                raise InputError("a diffusion model samples from the trainer's own weights, so sync must be 1")
+            self.likelihood, self.pivot = Bound(speaker.prompter), s.pivot or "evidence"
+        retrier = Retrier(speaker, reviewer, self.pivot if explorer == "reflect-retry" else "start")
+        max_steps, policy = s.max_steps or env.step_limit or MAX_STEPS, self.agent.decide_all
+        self.explorer = Explorer(env, policy, retrier, self.method, s.group, max_steps, s.check_reward, _WIDTH)
+        scores_goals = self.pivot == "evidence" or not network.traits.causal
+        goal_share = _GOAL_SHARE * scores_goals if s.goal_share is None else s.goal_share
+        self.credit = Credit(self.likelihood, speaker.settings, self.method, s.alpha, s.top, s.free_tokens, goal_share)
 
         sharded_in = dtype if should_shard(s.shard, ranks, not s.lora, small) else None
         self.reference = _frozen(network, sharded_in) if self.method.kl else None
@@ -77,8 +93,6 @@ class Trainer:
             raise InputError("the model is itself an adapter; start from its base, or train full weights")
         # Trained weights are float32, in which small updates are not lost. Under LoRA those are only the adapters.
         model = load_model(folder, dtype=s.dtype if s.lora else "float32", device=s.device)
-        if not isinstance(model, CausalModel):
-            raise InputError(f"train needs a causal model, and {s.model} is a diffusion model; sft teaches those")
         network = model.network
         # A small model is no faster in bfloat16.
         own = s.lora or network.traits.family == SCRATCH
@@ -95,14 +109,16 @@ class Trainer:
                 else:
                     save_adapter(self.adapter, base, partial)
 
-    def new_engine(self) -> Engine:
-        """A sampler with the current weights and an empty cache."""
-        return Engine(self.model.network, self.dtype, self.s.cache_gb)
+    def sampler(self, model: Model) -> Model:
+        """`model`, made to sample from the current weights with an empty cache."""
+        if isinstance(model, CausalModel):
+            model.engine = Engine(model.network, self.dtype, self.s.cache_gb)
+        return model
 
     def explore(self, step: int, tasks: Sequence[Task]) -> list[Group]:
         """This rank's share of the step's groups."""
         if step % self.s.sync == 0:
-            self.model.engine = self.new_engine()
+            self.sampler(self.model)
         return self.explorer.explore(
             self.ranks.share(list(enumerate(tasks))), derive_seed(self.s.seed, "explore", step)
         )
@@ -112,13 +128,14 @@ class Trainer:
         batch = [trajectory for group in groups for trajectory in self.credit.trajectories(group)]
         objective = Objective(batch, self.method, network.device, self.ranks)
         lags = step % self.s.sync > 0 and self.method.loss.endswith("ratio")
-        if lags:
-            self._score_distilled(objective.trained)
-        # The sampler's memory goes to the update. One that lags keeps its weights.
-        if (step + 1) % self.s.sync == 0:
-            del self.model.engine
-        elif self.model.engine.pool:
-            self.model.engine.pool.release()
+        if isinstance(model := self.model, CausalModel):
+            if lags:
+                self._score_distilled(model.engine, objective.trained)
+            # The sampler's memory goes to the update. One that lags keeps its weights.
+            if (step + 1) % self.s.sync == 0:
+                del model.engine
+            elif model.engine.pool:
+                model.engine.pool.release()
         if not any(self.ranks.gather(bool(objective.branches))):
             return {"loss": 0.0, "grad_norm": 0.0, "sampler_gap": None, "tokens_trained": 0, "tokens_updated": 0}
 
@@ -141,10 +158,10 @@ class Trainer:
             # Beside sharded weights it waits on the host, or it would take the room of the gradients.
             module: torch.nn.Module = self.reference.module
             module.to(network.device)
-            objective.reference = Tree(self.reference, objective.branches, self.dtype).log_probs()
+            objective.reference = self.likelihood.passes(self.reference, objective.branches, self.dtype).log_probs()
             module.to("cpu" if self.optimizer.shards else network.device)
         self.optimizer.begin()
-        tree = Tree(network, objective.branches, self.dtype)
+        tree = self.likelihood.passes(network, objective.branches, self.dtype)
         if lags:
             objective.compare(tree.log_probs())
         log_probs = tree.backward(objective)
@@ -152,16 +169,17 @@ class Trainer:
         gaps = (log_probs - objective.sampled()).abs()
         return float(loss), float(gaps.nansum()), int(gaps.isfinite().sum()), len(log_probs), tree.tokens
 
-    def _score_distilled(self, batch: Sequence[Trajectory]) -> None:
+    def _score_distilled(self, engine: Engine, batch: Sequence[Trajectory]) -> None:
         """A retry was sampled with its guidance. Its ratio needs the sampler's log-probabilities without."""
         distilled = [one for one in batch if one.sampled is None and one.role == "policy"]
-        turns = sorted((turn for one in distilled for turn in one.turns), key=lambda turn: len(turn.reply))
+        branches = (turn for one in distilled for turn in one.turns if isinstance(turn, Branch))
+        turns = sorted(branches, key=lambda turn: len(turn.reply))
         found: dict[int, list[float]] = {}
         for length, same in groupby(turns, lambda turn: len(turn.reply)):
             own = list(same)
             guides = [Forced(turn.reply, self.model.network.vocabulary) for turn in own]
             contexts = [turn.context for turn in own]
-            samples = self.model.engine.sample(contexts, [[0]] * len(own), length, self.s.temperature, guides)
+            samples = engine.sample(contexts, [[0]] * len(own), length, self.s.temperature, guides)
             found |= {id(turn): sample.log_probs[0] for turn, sample in zip(own, samples, strict=True)}
         for one in distilled:
             one.sampled = [p for turn in one.turns for p in found[id(turn)]]

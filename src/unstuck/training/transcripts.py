@@ -26,7 +26,7 @@ class Transcripts(Env):
             for i, (row, episode) in enumerate(zip(rows, self._episodes, strict=True))
         ]
         self.step_limit = max(len(turns) for _, turns in self._episodes)
-        self.attempts = briefer is not None and briefer.attempts
+        self.questions = briefer is not None and briefer.questions
         self._briefings = (
             {} if briefer is None else briefings(briefer, briefer.training_split, {one.kind for one in self._tasks})
         )

@@ -26,7 +26,7 @@ class Sitting(NamedTuple):
 class Quiz(Env):
     protocols: ClassVar = {"native": 3, "r3l": 3}
     default_split = "test"
-    attempts, progress_name = True, None
+    questions, progress_name = True, None
     rules: ClassVar[str]
     example: ClassVar[tuple[str, str, str] | None] = None
     """A question, the reasoning and the answer."""
