@@ -5,8 +5,13 @@ BIN := .venv/bin
 
 install: .venv/.installed
 
-.venv/.installed: pyproject.toml constraints.txt
+# The package alone, which is all that the demo needs.
+.venv/.core: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -c constraints.txt -e .
+	touch $@
+
+.venv/.installed: .venv/.core
 	$(BIN)/pip install -c constraints.txt -e '.[dev]'
 	touch $@
 
@@ -14,7 +19,7 @@ install: .venv/.installed
 oracle: install
 	$(BIN)/pip install -c constraints.txt -e '.[oracle]'
 
-demo: install
+demo: .venv/.core
 	$(BIN)/unstuck eval --select one-pass,reverse --limit 100
 
 check: install
@@ -23,4 +28,4 @@ check: install
 	$(BIN)/mypy
 
 test: check
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
