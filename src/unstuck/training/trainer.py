@@ -39,6 +39,7 @@ from unstuck.training.settings import EVAL_TASKS, TrainSettings
 
 _WIDTH = 1024  # episodes in play at once
 _GOAL_SHARE = 0.25
+_EVIDENCE_MASKS = 8  # a pivot needs only the largest fall, and all turns share their masks
 
 
 class Trainer:
@@ -47,7 +48,8 @@ class Trainer:
         self.model, self.s, self.dtype, self.method = model, s, dtype, s.resolved_method()
         self.ranks = ranks
         network, small = model.network, model.network.traits.family == SCRATCH
-        self.agent = Agent(model, "sample", questions=env.questions, **s.agent_settings(), temperature=s.temperature)
+        own = s.agent_settings() | {"temperature": s.temperature, "masks": _EVIDENCE_MASKS}
+        self.agent = Agent(model, "sample", questions=env.questions, **own)
         speaker, explorer, reviewer = self.agent.speaker, self.method.explorer, None
         if isinstance(speaker, CausalSpeaker):
             self.likelihood: Likelihood = Exact(speaker.prompter)

@@ -92,7 +92,8 @@ class Own(Replayed):
         total = round(reward + sum(step.reward for step in trail.steps), 9)
         said = [info[key] for key in ("success", "is_success", "won") if key in info]
         success = bool(said[0]) if said else over and max(reward, total) >= 1
-        return Step(_text(observation), reward, info.get("progress"), success, bool(terminated), any(rest))
+        progress = None if info.get("progress") is None else float(info["progress"])
+        return Step(_text(observation), reward, progress, success, bool(terminated), any(rest))
 
     def actions(self) -> list[str]:
         in_play(self._trail)
