@@ -166,7 +166,7 @@ def test_a_lagging_sampler_keeps_its_weights_and_scores_retries_without_their_gu
     groups = trainer.explore(1, tasks)
     batch = [one for group in groups for one in trainer.credit.trajectories(group) if one.role == "policy"]
     assert any(one.sampled is None for one in batch)
-    trainer._score_distilled(batch)
+    trainer._score_distilled(trainer.model.engine, batch)
     expected = Tree(start, [turn for one in batch for turn in one.turns]).log_probs()
     assert [p for one in batch for p in one.sampled] == pytest.approx(expected.tolist(), abs=1e-3)
     gaps += [trainer.update(step, trainer.explore(step, tasks))["sampler_gap"] for step in (1, 2, 3)]

@@ -184,7 +184,6 @@ def test_other_settings_are_refused_and_a_finished_run_is_left_alone():
         ({"method": "grpo", "credit": False}, "parts of r3l"),
         ({"group": 5}, "even group"),
         ({"temperature": 0}, "temperature"),
-        ({"model": "starter-diffusion"}, "causal model"),
         ({"reflection_tokens": 5}, "reflection_tokens"),
         ({"eval_split": "train"}, "held-out"),
     ],

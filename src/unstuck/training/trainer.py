@@ -5,7 +5,7 @@ from copy import deepcopy
 from itertools import groupby
 from math import isfinite
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import torch
 
@@ -48,7 +48,7 @@ class Trainer:
         self.model, self.s, self.dtype, self.method = model, s, dtype, s.resolved_method()
         self.ranks = ranks
         network, small = model.network, model.network.traits.family == SCRATCH
-        own = s.agent_settings() | {"temperature": s.temperature, "masks": _EVIDENCE_MASKS}
+        own: dict[str, Any] = s.agent_settings() | {"temperature": s.temperature, "masks": _EVIDENCE_MASKS}
         self.agent = Agent(model, "sample", questions=env.questions, **own)
         speaker, explorer, reviewer = self.agent.speaker, self.method.explorer, None
         if isinstance(speaker, CausalSpeaker):
