@@ -254,7 +254,7 @@ def test_goals_are_webshops_in_webshops_order(real):
     r3l = unstuck.make_env("webshop", data=real, training=True)
     assert list(r3l.tasks("r3l_train")) == tasks[:4096]
     assert list(r3l.tasks("r3l_test")) == tasks[4096:4196]
-    assert list(r3l.tasks(r3l.validation_split)) == tasks[4196:4296]
+    assert list(r3l.tasks("r3l_validation")) == tasks[4196:4296]
 
 
 def test_every_goals_own_product_scores_one(stock):
