@@ -171,7 +171,7 @@ def our_step(args, method):
     model.network.traits = replace(model.network.traits, stop_ids=())
     conversation = trainer.agent.speaker.prompter
     conversation.markers, conversation._system = Markers(), lambda _: ()
-    conversation._message = lambda scene: tuple(tokens(scene.observation, int(scene.observation.split()[1])))
+    conversation._message = lambda _, scene: tuple(tokens(scene.observation, int(scene.observation.split()[1])))
     if method == "r3l":
         # The request and the guidance are the product's own. The reflection is 64 free tokens, with a fixed verdict.
         trainer.explorer.retrier.reviewer.limit = REFLECTION
