@@ -1,5 +1,6 @@
 import json
 from random import Random
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from transformers import AutoConfig, AutoModelForMaskedLM
 
 from tests.tiny import write_checkpoint
 from unstuck import InputError, load_model
-from unstuck.models.locate import STARTERS
+from unstuck.models.locate import STARTERS, locate
 
 IDS = Random(0).choices(range(3, 262), k=600)  # long enough for several bands of a sliding window
 
@@ -104,6 +105,25 @@ def test_a_config_that_the_stock_class_would_get_wrong_is_refused(tmp_path, fami
     config.write_text(json.dumps(json.loads(config.read_text()) | change))
     with pytest.raises(InputError, match=cause):
         load_model(tmp_path)
+
+
+def test_a_model_too_large_for_its_device_is_refused_in_one_line(monkeypatch):
+    monkeypatch.setattr(torch.nn.Module, "to", Mock(side_effect=torch.OutOfMemoryError))
+    with pytest.raises(InputError, match="does not fit the free memory"):
+        load_model("starter-causal")
+
+
+@pytest.mark.parametrize("slow", [False, True])
+def test_only_a_slow_download_shows_its_progress(slow, monkeypatch, capsys):
+    def download(*_, tqdm_class, **__):
+        with tqdm_class(total=2, desc="Fetching") as bar:
+            bar.set_description("Fetched")
+        return "folder"
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    monkeypatch.setattr("unstuck.models.locate._QUIET", -1 if slow else 60)
+    locate("owner/name")
+    assert bool(capsys.readouterr().err) == slow
 
 
 def test_a_missing_shard_is_named(tmp_path):

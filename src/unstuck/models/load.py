@@ -19,7 +19,7 @@ from unstuck.models.chat import Chat, read_tokenizer
 from unstuck.models.diffusion import DiffusionModel
 from unstuck.models.families import CAUSAL, FAMILIES, LLAMA_LIKE, NO_MASK, SECTION, STOCK, Traits, identify
 from unstuck.models.linear import has_fast_bfloat16
-from unstuck.models.locate import ADAPTER, locate, read_config
+from unstuck.models.locate import base_of, locate, read_config
 from unstuck.models.lora import merge_adapter
 from unstuck.models.model import FORMAT
 from unstuck.models.network import Network
@@ -33,9 +33,7 @@ _UNUSED_HEADS = ("pooler.", "cls.seq_relationship.")
 def load_model(name: str | Path, *, dtype: str = "auto", device: str = "auto") -> DiffusionModel | CausalModel:
     """Load a starter, a folder, a LoRA adapter's folder or a hub id. No code from the checkpoint ever runs."""
     wanted, where = named_dtype(dtype), choose_device(device)
-    named = folder = locate(name)
-    if (named / ADAPTER).exists():
-        folder = locate(str(read_config(named, ADAPTER).get("base_model_name_or_path")))
+    folder = base_of(named := locate(name))
     raw = read_config(folder)
     try:
         saved = raw.get(SECTION, {})
@@ -54,11 +52,14 @@ def load_model(name: str | Path, *, dtype: str = "auto", device: str = "auto") -
             module = _read_weights(folder, auto, config, renames, wanted or _choose_dtype(where, size))
             if named != folder:
                 merge_adapter(module, named)
+        torch.nn.Module.to(module, where).eval()
     except (torch.OutOfMemoryError, MemoryError):
-        raise
+        raise InputError(
+            f"the model in {named} does not fit the free memory; free some, or use a smaller one"
+        ) from None
     except Exception as error:  # transformers and tokenizers report a damaged file in many ways
         raise InputError(f"cannot load the model in {named}: {first_line(error)}") from error
-    network = Network(torch.nn.Module.to(module, where).eval(), traits)
+    network = Network(module, traits)
     if not network.shares:
         logging.getLogger(__name__).warning("%s models run on the plain path, with no caches", config.model_type)
     chat = None if tokenizer is None else Chat(tokenizer, family, {traits.mask_id, *traits.stop_ids} - {NO_MASK})

@@ -3,6 +3,7 @@
 import json
 from hashlib import file_digest, sha256
 from pathlib import Path
+from time import monotonic
 from typing import Any
 
 from unstuck.errors import InputError, first_line
@@ -11,6 +12,8 @@ from unstuck.models.server import is_url
 STARTERS = {f"starter-{kind}": Path(__file__).parents[1] / "starters" / kind for kind in ("diffusion", "causal")}
 ADAPTER = "adapter_config.json"
 _FILES = ["*.json", "*.safetensors", "*.jinja", "merges.txt"]  # never code, never pickles
+_ON_BASE = " on base "
+_QUIET = 2.0  # seconds before a download shows its progress
 
 
 def find(name: str | Path) -> Path | None:
@@ -35,11 +38,35 @@ def locate(name: str | Path) -> Path:
         return folder
 
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import tqdm
+
+    shown = monotonic() + _QUIET
+
+    class Late(tqdm):
+        """The hub draws its bars even when every file is cached."""
+
+        def __init__(self, *args: Any, **options: Any) -> None:
+            untyped: Any = super()
+            untyped.__init__(*args, **options | {"delay": _QUIET})
+
+        def display(self, *args: Any, **options: Any) -> Any:  # a new description is drawn whatever the delay
+            return monotonic() > shown and super().display(*args, **options)
 
     try:
-        return Path(snapshot_download(str(name), allow_patterns=_FILES, ignore_patterns=["*/*"]))
+        return Path(snapshot_download(str(name), allow_patterns=_FILES, ignore_patterns=["*/*"], tqdm_class=Late))
     except Exception as error:  # the hub's client raises its HTTP library's errors as well as its own
         raise InputError(f"no folder {name!r}, and the hub did not give it: {first_line(error)}") from None
+
+
+def base_of(folder: Path) -> Path:
+    """Where the whole weights are: for an adapter, in the model that it names."""
+    if not (folder / ADAPTER).exists():
+        return folder
+    name = read_config(folder, ADAPTER).get("base_model_name_or_path")
+    try:
+        return locate(str(name))
+    except InputError as error:
+        raise InputError(f"the base model that {folder / ADAPTER} names is missing: {error}") from None
 
 
 def read_config(folder: Path, name: str = "config.json") -> dict[str, Any]:
@@ -54,7 +81,16 @@ def is_from_hub(folder: Path) -> bool:
 
 
 def version(folder: Path) -> str:
-    """Changes whenever the model does: the hub's commit, or a digest of the files."""
+    """Changes whenever the model does. An adapter's is its own, followed by its base's."""
+    return _ON_BASE.join(map(_own_version, dict.fromkeys([folder, base_of(folder)])))
+
+
+def without_base(version: str) -> str:
+    return version.partition(_ON_BASE)[0]
+
+
+def _own_version(folder: Path) -> str:
+    """The hub's commit, or a digest of the files."""
     if is_from_hub(folder):
         return folder.name
     total = sha256()

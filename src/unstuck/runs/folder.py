@@ -18,6 +18,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from unstuck.errors import InputError
+from unstuck.models.locate import without_base
 from unstuck.runs.ranks import ALONE, Ranks
 
 FORMAT = 1
@@ -81,7 +82,11 @@ def _hold(folder: Path, command: str, identity: Record, sources: Record, about: 
 def default_folder(name: str, identity: Record) -> Path:
     """The same settings give the same folder, so that repeating a command resumes it."""
     name = re.sub(r"[^\w-]+", "-", name)[:80]
-    return Path("runs") / f"{name}-{sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:8]}"
+    usual, baseless = (
+        Path("runs") / f"{name}-{sha256(json.dumps(own, sort_keys=True).encode()).hexdigest()[:8]}"
+        for own in (identity, _baseless(identity))
+    )
+    return baseless if baseless.exists() else usual
 
 
 def read_config(folder: Path) -> Record:
@@ -158,7 +163,7 @@ def start_folder(path: Path) -> Path:
 
 
 def finish_folder(partial: Path, path: Path) -> None:
-    for file in partial.iterdir():
+    for file in filter(Path.is_file, partial.rglob("*")):  # a tokenizer keeps further chat templates in a subfolder
         _flush(file)
     partial.rename(path)
 
@@ -172,10 +177,18 @@ def _line(record: Record) -> bytes:
     return json.dumps(record, separators=(",", ":")).encode() + b"\n"
 
 
+def _baseless(identity: Record) -> Record:
+    """Format 1 also has runs that know an adapter by its own files alone."""
+    model = identity.get("versions", {}).get("model")
+    return identity | {"versions": identity["versions"] | {"model": without_base(model)}} if model else identity
+
+
 def _check_same(folder: Path, command: str, identity: Record) -> None:
     stored = read_config(folder)
     if stored.get("command") != command:
         raise InputError(f"{folder} holds a run of `unstuck {stored.get('command')}`; choose another --out")
+    if stored.get("versions") == (baseless := _baseless(identity)).get("versions"):
+        identity = baseless
     for section, values in identity.items():
         for key in values | stored.get(section, {}):
             if (old := stored.get(section, {}).get(key)) != (value := values.get(key)):
