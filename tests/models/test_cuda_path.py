@@ -4,6 +4,7 @@ import gc
 import weakref
 from functools import cache
 from random import Random
+from unittest.mock import MagicMock
 
 import pytest
 import torch
@@ -103,6 +104,15 @@ def test_captures_are_few_and_go_with_their_engine(monkeypatch):
     del engine, captures[:]
     gc.collect()  # the stand-in's replays refer to their pool
     assert store() is None
+
+
+def test_no_garbage_is_collected_during_a_capture(monkeypatch):
+    collecting = []
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "cuda", MagicMock())
+        patch.setattr(graphs, "_side_stream", MagicMock())
+        graphs.Graphs(CPU).capture(lambda: collecting.append(gc.isenabled()))
+    assert [*collecting, gc.isenabled()] == [True, False, True]  # warming up, capturing, afterwards
 
 
 @pytest.mark.parametrize(("tree_tokens", "graph_tokens"), [(10_000, 10_000), (16, 10_000), (7, 7)])

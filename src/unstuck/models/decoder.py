@@ -37,11 +37,8 @@ class Decoder:
     def __init__(self, module: Any, dtype: torch.dtype, copy: bool) -> None:
         """Without `copy`, the module's weights must stay as they are, and the two share their memory."""
         config, size = module.config, module.num_parameters()
-        self.heads, self.kv_heads, self.eps = (
-            config.num_attention_heads,
-            config.num_key_value_heads,
-            config.rms_norm_eps,
-        )
+        self.heads, self.kv_heads = config.num_attention_heads, config.num_key_value_heads
+        self.eps = config.rms_norm_eps
         self.head_size: int = module.model.layers[0].self_attn.head_dim
         self.rotary = module.model.rotary_emb
 
@@ -50,12 +47,12 @@ class Decoder:
 
         def matrix(*parts: Any) -> Matrix:
             weights = [_merged(part).to(dtype, copy=copy and len(parts) == 1) for part in parts]
-            fused = torch.cat(weights) if len(parts) > 1 else weights[0]
+            joined = torch.cat(weights) if len(parts) > 1 else weights[0]
             if not copy and len(parts) > 1:
-                for part, rows in zip(parts, fused.split([len(weight) for weight in weights]), strict=True):
+                for part, rows in zip(parts, joined.split([len(weight) for weight in weights]), strict=True):
                     part.weight.data = rows
             bias = None if parts[0].bias is None else torch.cat([own(part.bias) for part in parts])
-            return Matrix(fused, bias, size)
+            return Matrix(joined, bias, size)
 
         def layer(stock: Any) -> _Layer:
             attention, mlp, qk_norm = stock.self_attn, stock.mlp, None

@@ -1,5 +1,7 @@
 """Drawing tokens, with random numbers that depend on a sample's seed and place alone."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -17,6 +19,14 @@ class Samples:
     """Tokens that went through the network, padding aside."""
     log_probs: list[list[float]] = field(default_factory=list)
     """Of each reply's tokens, at the sampling temperature. Only a causal model has them."""
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """For new weights, which are drawn on the CPU. The caller's random state is kept, and no GPU's is touched."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield
 
 
 def invert(weights: Tensor, row: Tensor, noise: NDArray[np.float64] | Tensor) -> Tensor:

@@ -4,7 +4,9 @@ A graph fixes addresses and shapes. So a step reads its tokens, positions and of
 they are, and rows are padded to a power of two. The rows' lengths are data, which a graph does not fix.
 """
 
-from collections.abc import Callable, Sequence
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache, partial
 
 import numpy as np
@@ -41,7 +43,10 @@ class Graphs:
             torch.cuda.current_stream().wait_stream(stream)
             memory = None if self._first is None else self._first.pool()
             # Under "global", a call from NCCL's watchdog thread would end the capture.
-            with torch.cuda.graph(graph, pool=memory, stream=stream, capture_error_mode="thread_local"):
+            with (
+                _no_collection(),
+                torch.cuda.graph(graph, pool=memory, stream=stream, capture_error_mode="thread_local"),
+            ):
                 result = step()
         self._first = self._first or graph
 
@@ -50,6 +55,18 @@ class Graphs:
             return result
 
         return replay
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Destroying an old graph, or unloading a kernel, during a capture invalidates it. torch does not prevent that."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
 
 
 @cache

@@ -3,19 +3,18 @@
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors.torch import load_file
 from transformers import PreTrainedModel
 
 from unstuck.errors import InputError
+from unstuck.models.draws import seeded
 
 
 def add_adapter(module: PreTrainedModel, rank: int, seed: int) -> Any:
     """Freeze the weights and add float32 adapters to all the layers' matrices. Returns what `save_adapter` takes."""
     from peft import LoraConfig, get_peft_model
 
-    with torch.random.fork_rng():
-        torch.manual_seed(seed)
+    with seeded(seed):
         task = "CAUSAL_LM" if module.can_generate() else None
         config = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type=task)
         return get_peft_model(module, config).eval()

@@ -10,6 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, PreT
 from unstuck.models.causal import CausalModel
 from unstuck.models.chat import Chat
 from unstuck.models.diffusion import DiffusionModel
+from unstuck.models.draws import seeded
 from unstuck.models.families import NO_MASK, SCRATCH, STOCK, Traits
 from unstuck.models.network import Network
 
@@ -45,8 +46,7 @@ def new_model(
         eos_token_id=tokenizer.eos_token_id,
         is_causal=causal,
     )
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(seed)
+    with seeded(seed):
         module = AutoModelForCausalLM.from_config(config)
         _prime(module)
         if causal and layers > 1:

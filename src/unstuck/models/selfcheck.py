@@ -15,6 +15,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from unstuck.errors import InputError, first_line
 from unstuck.models.attention import Source
+from unstuck.models.draws import seeded
 from unstuck.models.engine import Engine
 from unstuck.models.families import NO_MASK, Traits
 from unstuck.models.fused import PLAIN
@@ -67,8 +68,7 @@ def _twins(heads: Heads, causal: bool, device: torch.device) -> tuple[Network, N
         head_dim=heads.size,
         is_causal=causal,
     )
-    with torch.random.fork_rng(devices=[]), torch.device("cpu"), torch.no_grad():
-        torch.default_generator.manual_seed(0)
+    with seeded(0), torch.device("cpu"), torch.no_grad():
         module = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
         for name, weight in module.named_parameters():
             if weight.ndim == 2:

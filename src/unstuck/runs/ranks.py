@@ -115,7 +115,10 @@ def _connect() -> tuple[Ranks, Any]:
     if not dist.is_initialized():  # Ray Train, or the user's script, may have done this
         if cards := torch.cuda.device_count():
             if (local := int(os.environ.get("LOCAL_RANK", 0))) >= cards:
-                raise InputError(f"this machine has {cards} GPUs, and more ranks; start one for each")
+                raise InputError(
+                    f"this machine has {cards} GPUs, and more ranks; "
+                    "start one for each, or set CUDA_VISIBLE_DEVICES='' to use its CPUs"
+                )
             torch.cuda.set_device(local)
         dist.init_process_group("cpu:gloo,cuda:nccl" if cards else "gloo")
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
