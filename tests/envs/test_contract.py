@@ -19,7 +19,8 @@ from tests.worlds import NAMES, OWN
 from unstuck import InputError, make_env
 from unstuck.agent.decision import Decision
 from unstuck.agent.episodes import EXPERT_POLICY, Episode, Script, play
-from unstuck.envs.base import NO_ACTION, Guidance, Step
+from unstuck.envs import data_version
+from unstuck.envs.base import NO_ACTION, Generated, Guidance, Step, Task
 
 ODD = ["", "x" * 100_000, "look\nlook\r\n\x00", "\\boxed{ünï 漢 🙂 \ud800}", NO_ACTION]
 WRONG = r"\sqrt{7}"  # which no glance can grade
@@ -166,6 +167,20 @@ def test_a_missing_extra_gives_its_install_command(monkeypatch, name, package):
     monkeypatch.setitem(sys.modules, package, None)
     with pytest.raises(InputError, match=rf"pip install '\.\[{name}\]'"):
         make_env(name)
+
+
+def test_an_option_that_an_environment_lacks_is_refused():
+    with pytest.raises(InputError, match="countdown takes no --labels; leave it out"):
+        make_env("countdown", labels="test.jsonl")
+
+
+@pytest.mark.parametrize(
+    ("digest", "on_demand", "listed"),
+    [("", "161212777bc4a603", "161212777bc4a603"), ("x", "25440c217ab0a743", "76714291d3a259b6")],
+)
+def test_long_splits_keep_the_data_versions_that_stored_runs_hold(digest, on_demand, listed):
+    tasks = Generated(lambda number: Task(str(number), "goal", digest=digest), range(10_001))
+    assert (data_version(tasks), data_version(list(tasks))) == (on_demand, listed)
 
 
 @pytest.mark.parametrize("data", [None, "/no/such/folder"])

@@ -1,5 +1,6 @@
 import os
 import random
+import subprocess
 import sys
 import time
 from contextlib import closing
@@ -151,6 +152,7 @@ def test_a_module_beside_the_user_keeps_its_letter_case_and_an_edit_is_a_new_run
         ("json:JSONDecoder", {}, "no reset method"),
         (Least, {"data": "."}, "takes no --data"),
         (Least, {"protocol": "r3l"}, "protocol"),
+        (lambda: make_env("countdown"), {"protocol": "r3l"}, "sets its own protocol, native"),
         ("reasoning-gym:nothing", {}, "not registered"),
     ],
 )
@@ -200,6 +202,13 @@ def test_a_gem_game_is_won_by_bisection():
                 step = env.step(rf"\boxed{{{(guess := (low + high) // 2)}}}")
                 low, high = (guess + 1, high) if "higher" in step.observation else (low, guess - 1)
             assert step.success
+
+
+def test_gem_leaves_logging_as_it_was():
+    pytest.importorskip("gem")
+    code = "import unstuck; unstuck.make_env('gem:game:GuessTheNumber-v0-easy')\n"
+    code += "from logging import root; print(root, root.handlers)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "<RootLogger root (WARNING)> []\n"
 
 
 def test_reasoning_gym_by_name_and_by_factory():

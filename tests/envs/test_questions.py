@@ -1,4 +1,5 @@
 import json
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from fractions import Fraction
@@ -11,7 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from unstuck import InputError, evaluate, make_env
+from unstuck.agent.decision import Decision
 from unstuck.agent.dialogues import Tagged
+from unstuck.agent.episodes import Episode, Script, play
 from unstuck.envs.base import NO_ACTION
 from unstuck.envs.questions import grading, math
 from unstuck.envs.questions.countdown import solve
@@ -96,6 +99,25 @@ def test_an_endless_answer_is_wrong_and_leaves_nothing_running(grade, monkeypatc
     assert len(psutil.Process().children()) == len(workers) - 1
     with ThreadPoolExecutor(1) as threads:
         assert threads.submit(grade, "1/3", r"\frac{2}{6}").result()
+
+
+def test_a_worker_killed_in_a_call_makes_an_error_and_no_wrong_answer(monkeypatch):
+    monkeypatch.setattr(math, "GRADING_SECONDS", 120)
+    Path("a.csv").write_text("question,answer\nendless,1/3\nplain,1/3\n")
+    answers, others = {"endless": "9^{9^{9^9}}", "plain": r"\frac{2}{6}"}, set(psutil.Process().children())
+    with ThreadPoolExecutor(1) as threads, closing(make_env("math", data="a.csv")) as env:
+        tasks = env.tasks("test")
+        assert verdict(env, tasks[1], answers["plain"])
+        (worker,) = set(psutil.Process().children()) - others
+        idle, policy = worker.cpu_times().user, Script(lambda _, situation: Decision(answers[situation.goal]))
+        playing = threads.submit(list, play(env, policy, [Episode(task, 0) for task in tasks], 1, 1))
+        # A worker uses the processor only inside a call, and this call never returns.
+        while worker.cpu_times().user < idle + 0.2 and not playing.done():
+            time.sleep(0.02)
+        worker.kill()
+        killed, after = playing.result()
+    assert (killed.end, killed.error) == ("error", "CrashError: the simulator's process died (status -9)")
+    assert after.end == "success"
 
 
 def test_three_attempts_with_feedback_that_never_gives_the_answer():

@@ -5,11 +5,10 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
 from hashlib import sha256
 from importlib import import_module
-from inspect import signature
 from pathlib import Path
 from typing import Any
 
-from unstuck.envs.base import Briefing, Env, Task
+from unstuck.envs.base import Briefing, Env, Task, refuse_extra
 from unstuck.errors import InputError, require, unknown
 from unstuck.settings import Settings
 
@@ -25,6 +24,7 @@ BUILT_IN = {
     "countdown": ("questions.countdown:Countdown", ()),
 }
 OPTIONS = ("data", "protocol", "labels", "max_steps", "question_column", "answer_column")
+_SAMPLE = 10_000
 
 EnvLike = str | Env | Callable[..., Any]
 """A name, an environment, or the class or factory of one of the user's own."""
@@ -58,10 +58,9 @@ def make_env(
         raise unknown("environment", name, [*BUILT_IN, "module:factory"])
     home, packages = BUILT_IN[key]
     require(key, *packages)
-    kind = getattr(import_module(f"{__name__}.{home.partition(':')[0]}"), home.partition(":")[2])
-    if extra := given.keys() - signature(kind).parameters.keys():
-        hint = "; for game files, use --env alfworld" if key == "household" else ""
-        raise InputError(f"{key} takes no --{min(extra).replace('_', '-')}{hint}")
+    module, _, entry = home.partition(":")
+    kind = getattr(import_module(f"{__name__}.{module}"), entry)
+    refuse_extra(key, kind, given, "for game files, use --env alfworld" if key == "household" else "leave it out")
     preferred = ("r3l", "agentboard", "native")[not training :]
     env: Env = kind(protocol or next(one for one in preferred if one in kind.protocols), max_steps, **given)
     return env
@@ -97,7 +96,10 @@ def briefings(env: Env, split: str, kinds: Iterable[str]) -> dict[str, Briefing]
 
 
 def data_version(tasks: Sequence[Task]) -> str:
-    """Changes when the tasks do. Past the first ones, tasks that are generated and have no digest add nothing."""
-    later = [task for task in tasks[10_000:] if task.digest] if isinstance(tasks, list) else []
-    sample = [(task.id, task.goal, task.digest) for task in [*tasks[:10_000], *later]]
+    """Changes when the tasks do. Runs resume by it, so the same tasks must give the same value in every release.
+
+    Tasks that are made on demand, or have no digest, come from code and not from data. The first ones stand for all.
+    """
+    at_hand = tasks if isinstance(tasks, list) else tasks[:_SAMPLE]
+    sample = [(task.id, task.goal, task.digest) for n, task in enumerate(at_hand) if n < _SAMPLE or task.digest]
     return sha256(repr((len(tasks), sample)).encode()).hexdigest()[:16]

@@ -2,10 +2,11 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeVar, overload
+from inspect import signature
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, Self, TypeVar, overload
 
 from unstuck.errors import InputError, unknown
 
@@ -199,6 +200,24 @@ class Env(ABC):
 
     def close(self) -> None:  # noqa: B027 - most environments hold nothing to release
         """Release what the environment holds. What clones share goes when the original closes."""
+
+
+class Snapshotted(Env, Generic[State]):
+    """Holds all of an episode in one value that is never changed in place, and so serves as its snapshot."""
+
+    _episode: State | None = None
+
+    def snapshot(self) -> State:
+        return in_play(self._episode)
+
+    def restore(self, saved: State) -> None:
+        self._episode = saved
+
+
+def refuse_extra(name: str, factory: Callable[..., Any], options: Iterable[str], remedy: str) -> None:
+    """An environment takes the options for which its factory has parameters."""
+    if extra := set(options) - signature(factory).parameters.keys():
+        raise InputError(f"{name} takes no --{min(extra).replace('_', '-')}; {remedy}")
 
 
 def in_play(state: State | None) -> State:

@@ -18,15 +18,18 @@ class Label(NamedTuple):
     """For the fields of one environment, such as `additional_info.var`, and for errors that name the line."""
 
 
+def find_labels(folder: Path, env: str) -> Path | None:
+    """`env`'s file in a folder of AgentBoard's data."""
+    places = (folder / below / "test.jsonl" for below in (env, f"data/{env}", ""))
+    return next((place for place in places if place.is_file()), None)
+
+
 def read_labels(path: Path, env: str) -> list[Label]:
-    """`path` is the file, or a folder of AgentBoard's data that holds `env`'s."""
-    if path.is_dir():
-        places = [path / folder / "test.jsonl" for folder in (env, f"data/{env}", "")]
-        if not (found := [place for place in places if place.is_file()]):
-            raise InputError(f"{path} holds no {env}/test.jsonl, the labels in the data set hkust-nlp/agentboard")
-        path = found[0]
+    """`path` is the file, or a folder in which `find_labels` finds it."""
+    if not (file := find_labels(path, env) if path.is_dir() else path):
+        raise InputError(f"{path} holds no {env}/test.jsonl, the labels in the data set hkust-nlp/agentboard")
     labels = []
-    for row in read_rows(path, [["subgoals"]], "; labels are AgentBoard's test.jsonl"):
+    for row in read_rows(file, [["subgoals"]], "; labels are AgentBoard's test.jsonl"):
         if (task := row.text(row.get(["task"]) or env)).lower() != env:
             raise row.error(f"this is a label for {task}, not for {env}")
         number, goal = (row.text(row.get([name]) or "") for name in ("id", "goal"))

@@ -7,31 +7,42 @@ interpreter that runs this file.
 import os
 import pickle
 import signal
-import subprocess
 import sys
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from importlib import import_module
 from math import inf
+from subprocess import DEVNULL, PIPE, Popen
 from tempfile import TemporaryDirectory
 from threading import Condition, Thread
 from time import monotonic, sleep
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, TypeVar
 
 from unstuck.errors import CrashError, first_line
 
 _START_SECONDS = 120
 
 
-class Stoppable(Protocol):
-    def alive(self) -> bool: ...
+class Child:
+    """A process on two pipes. Its working directory is its own, so that a simulator writes nothing elsewhere."""
+
+    def __init__(self, command: list[str], **options: Any) -> None:
+        self._folder = TemporaryDirectory(prefix="unstuck-", ignore_cleanup_errors=True)
+        self._process = Popen(command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, cwd=self._folder.name, **options)
+
+    def alive(self) -> bool:
+        return self._process.poll() is None
 
     def stop(self) -> None:
         """End the process at once and wait for it. Any thread may call this, and more than once."""
+        self._process.kill()
+        with suppress(OSError, ValueError), self._process:  # closes the pipes, and waits
+            pass
+        self._folder.cleanup()
 
 
-Process = TypeVar("Process", bound=Stoppable)
+Process = TypeVar("Process", bound=Child)
 Result = TypeVar("Result")
 
 
@@ -98,20 +109,13 @@ def _stop_all(processes: list[Any]) -> None:
             processes.pop().stop()
 
 
-class Worker:
-    """Runs functions of `module`. Its working directory is its own, so that a simulator writes nothing elsewhere."""
+class Worker(Child):
+    """Runs functions of `module`."""
 
     def __init__(self, module: str) -> None:
-        self._folder = TemporaryDirectory(prefix="unstuck-", ignore_cleanup_errors=True)
         paths = os.pathsep.join(map(os.path.abspath, sys.path))
-        self._process = subprocess.Popen(
-            [sys.executable, "-m", __name__],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            cwd=self._folder.name,
-            env=os.environ | {"PYTHONPATH": paths, "OMP_NUM_THREADS": "1"},
-        )
+        variables = os.environ | {"PYTHONPATH": paths, "OMP_NUM_THREADS": "1"}
+        super().__init__([sys.executable, "-m", __name__], env=variables)
         self._deadline = inf
         Thread(target=self._watch, daemon=True).start()  # a timer for each call would cost more than a Jericho step
         try:
@@ -143,15 +147,6 @@ class Worker:
             raise CrashError(error)
         answer: Result = result
         return answer
-
-    def alive(self) -> bool:
-        return self._process.poll() is None
-
-    def stop(self) -> None:
-        self._process.kill()
-        with suppress(OSError, ValueError), self._process:  # closes the pipes, and waits
-            pass
-        self._folder.cleanup()
 
     def _watch(self) -> None:
         while self._process.returncode is None:

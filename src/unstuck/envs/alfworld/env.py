@@ -12,7 +12,7 @@ from typing import ClassVar, NamedTuple
 from unstuck.envs.alfworld import expert, world
 from unstuck.envs.alfworld.briefing import briefing
 from unstuck.envs.alfworld.game import OLD_WORDING, Game, State
-from unstuck.envs.base import Briefing, Env, Situation, Step, Task, in_play
+from unstuck.envs.base import Briefing, Situation, Snapshotted, Step, Task
 
 Subgoals = tuple[re.Pattern[str], ...]
 
@@ -20,8 +20,6 @@ LIST_ACTIONS = "check valid actions"
 
 
 class Episode(NamedTuple):
-    """Never changed in place, so it serves as the snapshot."""
-
     game: Game
     subgoals: Subgoals | None
     state: State
@@ -34,9 +32,8 @@ class Episode(NamedTuple):
     """The last two actions."""
 
 
-class Interpreter(Env):
+class Interpreter(Snapshotted[Episode]):
     protocols: ClassVar = {"native": None, "agentboard": 30, "r3l": 25}
-    _episode: Episode | None = None
 
     @abstractmethod
     def load(self, task: Task) -> tuple[Game, Subgoals | None]: ...
@@ -84,12 +81,6 @@ class Interpreter(Env):
 
     def actions(self) -> list[str]:
         return sorted(self.snapshot().commands) + [LIST_ACTIONS] * (self.protocol == "agentboard")
-
-    def snapshot(self) -> Episode:
-        return in_play(self._episode)
-
-    def restore(self, saved: Episode) -> None:
-        self._episode = saved
 
     def expert(self, situation: Situation) -> tuple[str, str]:
         return expert.act(situation)

@@ -15,7 +15,7 @@ from unstuck.envs.babyai.expert import Expert
 from unstuck.envs.babyai.level import LEVELS, Errand, Level
 from unstuck.envs.babyai.scene import Move, Scene, look, moves, narrate, refusal
 from unstuck.envs.babyai.subgoals import Subgoal, by_number, remaining, subgoals
-from unstuck.envs.base import Briefing, Env, Generated, Situation, Step, Task, in_play, one_line
+from unstuck.envs.base import Briefing, Generated, Situation, Snapshotted, Step, Task, one_line
 from unstuck.envs.labels import labels_version, read_labels
 from unstuck.errors import InputError, unknown
 
@@ -27,8 +27,6 @@ _MINIGRID = version("minigrid")
 
 
 class Episode(NamedTuple):
-    """Never changed in place, so it serves as the snapshot."""
-
     origin: tuple[str, int]
     """The level and the seed."""
     played: bytes
@@ -41,11 +39,10 @@ class Episode(NamedTuple):
     steps: int = 0
 
 
-class BabyAI(Env):
+class BabyAI(Snapshotted[Episode]):
     protocols: ClassVar = {"native": None, "agentboard": 30}
     default_split = "test"
     validation_split = "validation"
-    _episode: Episode | None = None
     _level: Level | None = None
     """At the state of `_episode`, or None until a step needs it."""
 
@@ -109,9 +106,6 @@ class BabyAI(Env):
 
     def actions(self) -> list[str]:
         return [*self.snapshot().moves] + [LIST_ACTIONS] * (self.protocol == "agentboard")
-
-    def snapshot(self) -> Episode:
-        return in_play(self._episode)
 
     def restore(self, saved: Episode) -> None:
         if saved is not self._episode:

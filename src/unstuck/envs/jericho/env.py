@@ -11,11 +11,11 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
-from unstuck.envs.base import Briefing, Env, Situation, Step, Task, in_play, one_line
+from unstuck.envs.base import Briefing, Situation, Snapshotted, Step, Task, one_line
 from unstuck.envs.jericho import machine
 from unstuck.envs.jericho.briefing import GOAL, briefing
-from unstuck.envs.jericho.stories import REMEDY, Story, by_game, find_stories, labels_beside
-from unstuck.envs.labels import Label, labels_version, read_labels
+from unstuck.envs.jericho.stories import REMEDY, Story, by_game, find_stories
+from unstuck.envs.labels import Label, find_labels, labels_version, read_labels
 from unstuck.envs.workers import Workers
 from unstuck.errors import InputError, unknown
 
@@ -25,8 +25,6 @@ _log = logging.getLogger(__name__)
 
 
 class Episode(NamedTuple):
-    """Never changed in place, so it serves as the snapshot."""
-
     story: Story
     answer: machine.Answer
     left: tuple[str, ...]
@@ -39,11 +37,10 @@ class Episode(NamedTuple):
     steps: int = 0
 
 
-class Jericho(Env):
+class Jericho(Snapshotted[Episode]):
     protocols: ClassVar = {"native": None, "agentboard": 30}
     default_split = "test"
     remote = True
-    _episode: Episode | None = None
 
     def __init__(self, protocol: str, max_steps: int | None, data: Path | None = None, labels: Path | None = None):
         super().__init__(protocol, max_steps)
@@ -52,7 +49,7 @@ class Jericho(Env):
         stories = find_stories(data)
         self._stories = {story.id: story for story in stories}
         self._labels: dict[str, Label] = {}
-        if labels := labels or labels_beside(data):
+        if labels := labels or find_labels(data, "jericho"):
             self._labels = _pair(by_game(read_labels(labels, "jericho")), stories, data)
         else:
             self.progress_name = "score"
@@ -125,12 +122,6 @@ class Jericho(Env):
 
     def choices(self) -> list[str]:
         return []
-
-    def snapshot(self) -> Episode:
-        return in_play(self._episode)
-
-    def restore(self, saved: Episode) -> None:
-        self._episode = saved
 
     def expert(self, situation: Situation) -> tuple[str, str]:
         episode = self.snapshot()

@@ -71,12 +71,6 @@ def _checksum(path: Path) -> str:
     return md5(code, usedforsecurity=False).hexdigest()
 
 
-def labels_beside(data: Path) -> Path | None:
-    """The labels that come with AgentBoard's data folder."""
-    places = (data / folder / "test.jsonl" for folder in ("jericho", "data/jericho", ""))
-    return next((place for place in places if place.is_file()), None)
-
-
 def by_game(labels: Sequence[Label]) -> dict[str, Label]:
     """A row names its game. Where none is named, AgentBoard's own rule holds: its 20 games, by position."""
     found: dict[str, Label] = {}

@@ -1,5 +1,6 @@
 """From `module:factory` to an environment."""
 
+import logging
 import sys
 from collections.abc import Callable
 from copy import deepcopy
@@ -7,11 +8,12 @@ from functools import partial, reduce
 from hashlib import sha256
 from importlib import import_module
 from importlib.metadata import version
-from inspect import getsourcefile, signature
+from inspect import getsourcefile
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
-from unstuck.envs.base import Env
+from unstuck.envs.base import Env, refuse_extra
 from unstuck.envs.own.adapter import Own
 from unstuck.envs.own.reasoning import ReasoningGym
 from unstuck.errors import InputError, first_line
@@ -33,11 +35,12 @@ def load_own(spec: Any, protocol: str | None, max_steps: int | None, given: dict
             factory, code = spec, _digest(spec)
         else:  # an instance, of which each episode in play needs a copy
             factory, code = partial(deepcopy, spec), _digest(type(spec))
-        if extra := given.keys() - signature(factory).parameters.keys():
-            raise InputError(f"{name} takes no --{min(extra).replace('_', '-')}; give its factory that parameter")
+        refuse_extra(name, factory, given, "give its factory that parameter")
         factory = partial(factory, **given)
         first = factory()
         if isinstance(first, Env):
+            if protocol and protocol != first.protocol:
+                raise InputError(f"{name} sets its own protocol, {first.protocol}; leave out --protocol")
             first.step_limit = max_steps or first.step_limit
             return first
         about = {"env": name, "code": code} | {key: str(value) for key, value in given.items()}
@@ -56,7 +59,7 @@ def _find(name: str) -> tuple[Callable[..., Any], str | None]:
     if (library := library.replace("-", "_")) in _LIBRARIES:
         distribution, make = _LIBRARIES[library]
         try:
-            module = import_module(library)
+            module = _import_quietly(library)
         except ModuleNotFoundError:
             raise InputError(f"{library} is not installed; run: pip install {distribution}") from None
         return lambda: make(module, entry), version(distribution)
@@ -75,6 +78,15 @@ def _find(name: str) -> tuple[Callable[..., Any], str | None]:
     if not callable(factory):
         raise InputError(f"{name} is no class or function")
     return factory, _digest(factory)
+
+
+def _import_quietly(library: str) -> ModuleType:
+    """GEM would turn on every library's INFO messages with `basicConfig`, which leaves a root with a handler alone."""
+    logging.root.addHandler(placeholder := logging.NullHandler())
+    try:
+        return import_module(library)
+    finally:
+        logging.root.removeHandler(placeholder)
 
 
 def _digest(factory: Callable[..., Any]) -> str | None:

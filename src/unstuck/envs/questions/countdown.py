@@ -7,13 +7,12 @@ from collections.abc import Callable, Iterator, Sequence
 from fractions import Fraction
 from functools import cache, partial
 from itertools import combinations
-from pathlib import Path
 from random import Random
 
 from unstuck.envs.base import Generated, Situation, Task
 from unstuck.envs.questions.answers import last_box
-from unstuck.envs.questions.quiz import Question, Quiz
-from unstuck.envs.questions.sources import Source
+from unstuck.envs.questions.quiz import Question
+from unstuck.envs.questions.sources import FileQuiz
 from unstuck.envs.tables import Row
 from unstuck.errors import CrashError, unknown
 
@@ -29,33 +28,18 @@ _OPERATIONS: dict[type[ast.operator], tuple[str, Callable[[Fraction, Fraction], 
 _SPELLINGS = {r"\\times|\\cdot|[×·x]": "*", r"\\div|÷": "/", "−": "-", r"\\left|\\right|\$": "", r"\s+": " "}
 
 
-class Countdown(Quiz):
-    validation_split: str | None = "validation"
+class Countdown(FileQuiz):
+    validation_split = "validation"
+    question_names, answer_names = ("numbers", "nums", "input", "question"), ("target", "output", "answer")
     rules = (
         "Write an expression that equals the target. Use each of the numbers exactly once, and nothing else but "
         "+, -, *, / and parentheses. Give the expression alone as your answer."
     )
     example = ("Make 35 from 3, 5, 10.", "35 is 7 times 5, and 10 - 3 makes the 7.", "(10 - 3) * 5")
 
-    def __init__(
-        self,
-        protocol: str,
-        max_steps: int | None,
-        data: Path | None = None,
-        question_column: str | None = None,
-        answer_column: str | None = None,
-    ) -> None:
-        super().__init__(protocol, max_steps)
-        self._numbers = (question_column,) if question_column else ("numbers", "nums", "input", "question")
-        self._targets = (answer_column,) if answer_column else ("target", "output", "answer")
-        self._source = source = Source(data) if data else None
-        if source:
-            self.default_split, self.training_split = source.default_split, source.training_split
-            self.validation_split = source.validation_split
-
     def tasks(self, split: str) -> Sequence[Task]:
-        if self._source:
-            return [self._read(*row) for row in self._source.rows(split, [self._numbers, self._targets])]
+        if self.files:
+            return [self._read(*row) for row in self.rows(split)]
         if split not in SPLITS:
             raise unknown("split", split, SPLITS)
         return Generated(partial(_generate, split), range(SPLITS[split]))
@@ -82,7 +66,7 @@ class Countdown(Quiz):
         return f"{expression} comes to {target}, and uses each number once.", expression
 
     def _read(self, task_id: str, row: Row) -> Question:
-        given, target = row.need(self._numbers), row.text(row.need(self._targets))
+        given, target = row.need(self.question_names), row.text(row.need(self.answer_names))
         words = (
             map(row.text, given) if isinstance(given, list) else re.split(r"[\s,;]+", row.text(given).strip("[]() "))
         )

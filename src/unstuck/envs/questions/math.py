@@ -8,8 +8,8 @@ from typing import Any
 from unstuck.envs.base import Situation
 from unstuck.envs.questions import grading
 from unstuck.envs.questions.answers import last_box
-from unstuck.envs.questions.quiz import Question, Quiz
-from unstuck.envs.questions.sources import HUB_IDS, Source
+from unstuck.envs.questions.quiz import Question
+from unstuck.envs.questions.sources import HUB_IDS, FileQuiz
 from unstuck.envs.tables import Row
 from unstuck.envs.workers import Workers
 from unstuck.errors import InputError
@@ -18,16 +18,16 @@ GRADING_SECONDS = 5
 MAX_ANSWER = 20_000  # characters; of a longer text, the end is graded
 _SHORT = 8  # words: a longer "solution" is a working, and not the answer itself
 
-_QUESTIONS = ("problem", "question", "prompt", "input", "query")
 _ANSWERS = ("answer", "final_answer", "reward_model.ground_truth", "ground_truth", "expected_answer", "target")
-_ANSWERS_OR_SOLUTIONS = (*_ANSWERS, "solution", "output", "label")
 # DAPO's prompts ask for a format of their own, which would contradict the protocol's.
 _WRAPPING = re.compile(r"\ASolve the following math problem step by step\. The last.*\n\n|\n\nRemember to put your.*\Z")
 _BENCHMARKS = {name: name for name in HUB_IDS} | {"aime2024": "aime24"}
 
 
-class Math(Quiz):
+class Math(FileQuiz):
     remote = True
+    question_names = ("problem", "question", "prompt", "input", "query")
+    answer_names = (*_ANSWERS, "solution", "output", "label")
     rules = "Solve the math problem. Reason step by step, then give the exact final answer alone, in LaTeX if need be."
     example = (
         "A tank of 60 litres is a quarter full. How many minutes does it take to fill at 6 litres a minute?",
@@ -43,21 +43,16 @@ class Math(Quiz):
         question_column: str | None = None,
         answer_column: str | None = None,
     ) -> None:
-        super().__init__(protocol, max_steps)
+        super().__init__(protocol, max_steps, data, question_column, answer_column)
         if data is None:
             raise InputError(f"math needs --data: a task file, a folder, a hub id or one of {', '.join(HUB_IDS)}")
-        self._source = source = Source(data)
-        self.default_split, self.training_split = source.default_split, source.training_split
-        self.validation_split = source.validation_split
-        self._questions = (question_column,) if question_column else _QUESTIONS
-        self._answers = (answer_column,) if answer_column else _ANSWERS_OR_SOLUTIONS
         named = re.sub(r"[^a-z\d]", "", "".join(data.parts[-3:]).lower())
         self._benchmark = next((name for word, name in _BENCHMARKS.items() if word in named), None)
         self._workers = Workers(grading.__name__)
 
     def tasks(self, split: str) -> list[Question]:
         tasks, seen = [], set()
-        for task_id, row in self._source.rows(split, [self._questions, self._answers]):
+        for task_id, row in self.rows(split):
             # DAPO's own file holds each problem a hundred times, under one index.
             if (key := (str(row.get(["extra_info.index"]) or task_id), problem := self._problem(row))) not in seen:
                 seen.add(key)
@@ -84,14 +79,14 @@ class Math(Quiz):
             self._workers.close()
 
     def _problem(self, row: Row) -> str:
-        problem = row.need(self._questions)
+        problem = row.need(self.question_names)
         if isinstance(problem, list) and isinstance(problem[-1], dict):  # a chat, which ends with the user's message
             problem = row.inner(problem[-1]).need(["content"])
         return _WRAPPING.sub("", row.text(problem))
 
     def _question(self, task_id: str, problem: str, row: Row) -> Question:
         # Where there is a column of answers, an empty cell in it is a fault, and no reason to look elsewhere.
-        names = [name for name in self._answers if name in _ANSWERS and name in row.cells] or self._answers
+        names = [name for name in self.answer_names if name in _ANSWERS and name in row.cells] or self.answer_names
         given, solution = row.need(names), row.get(["solution"]) or ""
         answer = ", ".join(map(row.text, given)) if isinstance(given, list) else row.text(given)
         solution = str(solution[0] if isinstance(solution, list) else solution).strip()

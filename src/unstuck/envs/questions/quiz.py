@@ -4,7 +4,7 @@ from abc import abstractmethod
 from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
 
-from unstuck.envs.base import NO_ACTION, Briefing, Env, Form, Step, Task, Turn, in_play, one_line
+from unstuck.envs.base import NO_ACTION, Briefing, Form, Snapshotted, Step, Task, Turn, one_line
 from unstuck.errors import InputError
 
 _OPENING = "Give your first answer."
@@ -23,14 +23,13 @@ class Sitting(NamedTuple):
     over: bool = False
 
 
-class Quiz(Env):
+class Quiz(Snapshotted[Sitting]):
     protocols: ClassVar = {"native": 3, "r3l": 3}
     default_split = "test"
     questions, progress_name = True, None
     rules: ClassVar[str]
     example: ClassVar[tuple[str, str, str] | None] = None
     """A question, the reasoning and the answer."""
-    _sitting: Sitting | None = None
 
     @abstractmethod
     def is_right(self, question: Question, answer: str) -> bool: ...
@@ -41,8 +40,8 @@ class Quiz(Env):
         return task
 
     def reset(self, task: Task) -> Step:
-        self._sitting = Sitting(self.question(task))
-        return Step(_OPENING, goal=self._sitting.question.goal)
+        self._episode = Sitting(self.question(task))
+        return Step(_OPENING, goal=self._episode.question.goal)
 
     def step(self, action: str) -> Step:
         question, attempts, over = self.snapshot()
@@ -51,7 +50,7 @@ class Quiz(Env):
         answer = "" if action == NO_ACTION else action.strip()
         right = bool(answer) and self.is_right(question, answer)
         over = right or self.out_of_steps(attempts + 1)
-        self._sitting = Sitting(question, attempts + 1, over)
+        self._episode = Sitting(question, attempts + 1, over)
         verdict = f'The answer "{one_line(answer, _ECHO)}" is {"right" if right else "wrong"}.'
         verdict = verdict if answer else "No answer could be read in that reply. Keep to the format."
         rest = "" if right else " No attempts are left." if over else " Try again."
@@ -59,12 +58,6 @@ class Quiz(Env):
 
     def actions(self) -> list[str]:
         return []
-
-    def snapshot(self) -> Sitting:
-        return in_play(self._sitting)
-
-    def restore(self, saved: Sitting) -> None:
-        self._sitting = saved
 
     def briefing(self) -> Briefing:
         rules = f"{self.rules} You have {self.step_limit} attempts, and are told whether each is right."

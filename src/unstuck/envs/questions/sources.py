@@ -2,10 +2,11 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
 
+from unstuck.envs.questions.quiz import Quiz
 from unstuck.envs.tables import SUFFIXES, Names, Row, iter_rows
 from unstuck.errors import InputError, first_line, unknown
 
@@ -24,26 +25,47 @@ _METADATA = ("dataset_info", "dataset_infos", "dataset_dict", "state")
 _USUAL_FOLDERS = ("main", "default", "all", "data")
 
 
-class Source:
-    def __init__(self, data: Path) -> None:
-        path = data if data.exists() else _download(data)
-        self.files = {"": [path]} if path.is_file() else _splits(path)
-        names = list(self.files)
-        self.default_split = next((name for name in ("test", "validation") if name in names), names[0] or "test")
-        self.training_split = "train" if "train" in names or len(names) > 1 else names[0] or "train"
-        self.validation_split = next((name for name in ("validation", "test") if name in names), None)
+class FileQuiz(Quiz):
+    """Questions from task files. With `data`, the files' splits take the place of the class's own."""
 
-    def rows(self, split: str, columns: Sequence[Names]) -> Iterator[tuple[str, Row]]:
-        """Each with its task's id. A source of one split serves as any."""
+    question_names: Names
+    answer_names: Names
+
+    def __init__(
+        self,
+        protocol: str,
+        max_steps: int | None,
+        data: Path | None = None,
+        question_column: str | None = None,
+        answer_column: str | None = None,
+    ) -> None:
+        super().__init__(protocol, max_steps)
+        self.question_names = (question_column,) if question_column else self.question_names
+        self.answer_names = (answer_column,) if answer_column else self.answer_names
+        self.files = _files(data) if data else {}
+        if names := list(self.files):
+            self.default_split = next((name for name in ("test", "validation") if name in names), names[0] or "test")
+            self.training_split = "train" if "train" in names or len(names) > 1 else names[0] or "train"
+            self.validation_split = next((name for name in ("validation", "test") if name in names), None)
+
+    def rows(self, split: str) -> Iterator[tuple[str, Row]]:
+        """Each with its task's id. Files of one split serve as any."""
         if len(self.files) == 1:
             prefix, (files,) = "", self.files.values()
         elif split in self.files:
             prefix, files = f"{split}/", self.files[split]
         else:
             raise unknown("split", split, self.files)
+        columns = self.question_names, self.answer_names
         remedy = "; name the columns with --question-column and --answer-column"
         for number, row in enumerate(chain.from_iterable(iter_rows(file, columns, remedy) for file in files)):
             yield f"{prefix}{number}", row
+
+
+def _files(data: Path) -> dict[str, list[Path]]:
+    """By split. A single file's has no name."""
+    path = data if data.exists() else _download(data)
+    return {"": [path]} if path.is_file() else _splits(path)
 
 
 def _splits(folder: Path) -> dict[str, list[Path]]:

@@ -10,7 +10,6 @@ import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from threading import Timer
 from typing import Any, NamedTuple
 
@@ -18,7 +17,7 @@ from py4j.java_gateway import GatewayConnection, GatewayParameters, JavaGateway,
 from py4j.protocol import Py4JError, Py4JJavaError
 from scienceworld.constants import JAR_PATH
 
-from unstuck.envs.workers import cores
+from unstuck.envs.workers import Child, cores
 from unstuck.errors import CrashError, InputError
 
 HEAP = ("-Xmx512m", "-Xms128m", "-Xmn64m", "-XX:+UseSerialGC", "-XX:+ExitOnOutOfMemoryError")
@@ -69,25 +68,20 @@ def capacity() -> int:
     return max(1, min(memory // 2 // _BYTES_EACH, _EACH_CORE * cores()) // ranks)
 
 
-class Simulator:
+class Simulator(Child):
     """A call raises `TimeoutError` past the deadline, and `CrashError` if the simulator fails. Both stop it."""
 
     def __init__(self, java: list[str]) -> None:
-        # The simulator reads, and may rewrite, this table in its working directory.
-        self._folder = TemporaryDirectory(prefix="unstuck-", ignore_cleanup_errors=True)
-        shutil.copyfile(Path(JAR_PATH).with_name("object_type_ids.tsv"), Path(self._folder.name, "object_type_ids.tsv"))
         jars = os.pathsep.join((find_jar_path(), JAR_PATH))
-        self._connection: Any = None
-        self._process = subprocess.Popen(
+        super().__init__(
             # It ends when its input closes, so also if we are killed. Without the token, any local user could run code.
             [*java, "-cp", jars, "py4j.GatewayServer", "--die-on-broken-pipe", "--enable-auth", "0"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            cwd=self._folder.name,
             text=True,
             start_new_session=True,  # the parent decides what an interrupt ends
         )
+        self._connection: Any = None
+        # The simulator, which is made below, reads and may rewrite this table in its working directory.
+        shutil.copyfile(Path(JAR_PATH).with_name("object_type_ids.tsv"), Path(self._folder.name, "object_type_ids.tsv"))
         with self._guard():
             self._connect()
             self._java.java.lang.System.setOut(self._java.java.io.PrintStream(os.devnull))  # it prints at every step
@@ -127,16 +121,10 @@ class Simulator:
         with self._guard():
             return self._texts(self._server.getValidActionObjectCombinations())
 
-    def alive(self) -> bool:
-        return self._process.poll() is None
-
     def stop(self) -> None:
-        self._process.kill()
-        with suppress(OSError, ValueError), self._process:  # closes the pipes, and waits
-            pass
+        super().stop()
         if self._connection is not None:
             self._connection.close()
-        self._folder.cleanup()
 
     def _connect(self) -> None:
         assert self._process.stdout is not None

@@ -12,7 +12,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
-from unstuck.envs.base import NO_ACTION, Briefing, Env, Generated, Situation, Step, Task, in_play, one_line
+from unstuck.envs.base import NO_ACTION, Briefing, Generated, Situation, Snapshotted, Step, Task, one_line
 from unstuck.envs.webshop import expert, pages
 from unstuck.envs.webshop.briefing import briefing
 from unstuck.envs.webshop.catalogue import Catalogue
@@ -27,8 +27,6 @@ _MAY_REPEAT = re.compile("next|prev|search", re.IGNORECASE)
 
 
 class Episode(NamedTuple):
-    """Never changed in place, so it serves as the snapshot."""
-
     number: int
     goal: Goal
     place: Place
@@ -38,13 +36,12 @@ class Episode(NamedTuple):
     """The score, once the episode has terminated."""
 
 
-class WebShop(Env):
+class WebShop(Snapshotted[Episode]):
     protocols: ClassVar = {"native": None, "r3l": 15}
     default_split = "test"  # under both protocols: R3L's training split holds WebShop's test goals
     progress_name = "score"
     penalty = -0.1
     """R3L's reward for an abort, and for running out of steps on an invalid action."""
-    _episode: Episode | None = None
     _page: Sequence[Piece] = ()
 
     def __init__(self, protocol: str, max_steps: int | None, data: Path | None = None) -> None:
@@ -127,9 +124,6 @@ class WebShop(Env):
         """Spelled as on the page, which is what a model copies. Searches cannot be listed."""
         buttons = pages.clickables(self._page).values() if self.snapshot().place.hits is not None else ()
         return [f"click[{one_line(piece.text, pages.MAX_ACTION)}]" for piece in buttons]
-
-    def snapshot(self) -> Episode:
-        return in_play(self._episode)
 
     def restore(self, saved: Episode) -> None:
         self._episode = saved
