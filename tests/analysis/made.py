@@ -44,6 +44,13 @@ def crashed(task, **fields):
     return episode(task, "aaaa", end="error", error="Boom", reward=None, progress=None, **fields) | {"success": None}
 
 
+def attempt(pivot, turns, success=False, review=None, **fields):
+    """One of an episode's "later"."""
+    whole = episode("", turns, success, diverged=False, **fields)
+    kept = ("end", "reason", "error", "reward", "success", "progress", "diverged", "turns")
+    return {"pivot": pivot, "review": review} | {key: whole[key] for key in kept}
+
+
 def step(number, **fields):
     played = {"reward": 0.5, "episodes": 6, "errors": 0, "ends": {"success": 2, "repetition": 2}, "mean_steps": 3.0}
     reflected = {"reviews": 4, "valid_reflections": 3, "missed_failures": 1, "retried_successes": 0, "pivots": [1, 2]}
@@ -57,13 +64,14 @@ def evaluation(folder, episodes, model="starter-diffusion", data="tasks-1", **se
     return _folder(folder, "eval", model, data, world | player | settings, episodes=episodes)
 
 
-def training(folder, steps, episodes=(), model="starter-causal", explorer="reflect-retry", **settings):
+def training(folder, steps, episodes=(), model="starter-causal", explorer="reflect-retry", rates=None, **settings):
+    """`rates` are held-out success by step."""
     world = {"env": "household", "protocol": "r3l", "split": "train", "eval_split": "test", "max_steps": 25}
     method = {"method": "r3l", "reflect": True, "credit": True, "positive": True, "alpha": 3.0, "steps": len(steps)}
     sizes = {"lora": None, "tasks": 96, "group": 8, "lr": 1e-6, "sync": 1}
     watched = [
         {"step": number, "episodes": 20, "errors": 0, "success_rate": rate, "reward": rate}
-        for number, rate in {0: 0.25, len(steps): 0.75}.items()
+        for number, rate in (rates or {0: 0.25, len(steps): 0.75}).items()
     ]
     logs = {"episodes": episodes, "metrics": steps, "evaluations": watched}
     return _folder(folder, "train", model, "tasks-1", world | method | sizes | settings, explorer, **logs)

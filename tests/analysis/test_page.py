@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.analysis.made import CHROMIUM, chromium, crashed, episode, evaluation, step, training, turn
+from tests.analysis.made import CHROMIUM, attempt, chromium, crashed, episode, evaluation, step, training, turn
 from unstuck.analysis.report import report
 
 expect = pytest.importorskip("playwright.sync_api", reason="playwright is not installed").expect
@@ -27,13 +27,18 @@ def written(tmp_path_factory):
     played.append(episode("stuck", ["look", "go", torn, "go", "take"], seed=22))
     odd = [turn(MARKUP, MARKUP, thought=MARKUP), turn(MARKUP, "\0\ud800 日本語", scores=[float("nan")])]
     played += [episode("markup", odd, goal=MARKUP, kind=MARKUP + "\0\ud800日本語", opening=MARKUP), crashed("broken")]
-    attempt = {"step": 1, "group": 0, "attempt": 0, "pivot": 2, "review": json.dumps(REFLECTION), "trained_from": 2}
-    forked = [
-        episode("fork", ["go", "look", "take"], role="base", advantage=-0.5, select="sample", **attempt),
-        episode("fork", ["go", "look", "open", "take"], True, role="retry", advantage=3.0, select="sample", **attempt),
+    played[1]["later"] = [
+        attempt(2, ["b", "c", "d"], review=json.dumps(REFLECTION | {"root_cause": "<b>Haste</b>"})),
+        attempt(3, ["b", turn("<i>e</i>", "Solved.")], True, review="<img src=x> Try e"),
     ]
-    runs = [evaluation(folder / "eval", played), training(folder / "train", [step(1), step(2)], forked)]
-    return report(runs, folder / "report.html")
+    played[2] |= {"error": "Late boom", "later": [attempt(0, "", end="error", error="Late boom")]}
+    shared = {"step": 1, "group": 0, "attempt": 0, "pivot": 2, "review": json.dumps(REFLECTION), "trained_from": 2}
+    forked = [
+        episode("fork", ["go", "look", "take"], role="base", advantage=-0.5, select="sample", **shared),
+        episode("fork", ["go", "look", "open", "take"], True, role="retry", advantage=3.0, select="sample", **shared),
+    ]
+    evaluated = evaluation(folder / "eval", played, attempts=3, pivot="reflection")
+    return report([evaluated, training(folder / "train", [step(1), step(2)], forked)], folder / "report.html")
 
 
 @pytest.fixture(scope="module")
@@ -65,7 +70,7 @@ def test_every_view_shows_and_every_figure_loads(page):
     for view, text in (("Evaluations", "Paired differences"), ("Training", "Reflections"), ("Runs", "123 episodes")):
         visit(page, view)
         expect(page.locator("main:visible")).to_contain_text(text)
-    assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 9
+    assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 10
     visit(page, "Training")
     by_tokens = page.locator("#training-on-household-curves-by-tokens-figure")
     expect(by_tokens).to_be_hidden()
@@ -129,6 +134,31 @@ def test_a_base_stands_beside_its_retry(page):
     expect(page.locator(".review")).to_contain_text("Open it first")
     base, review, retry = (page.locator(name).bounding_box()["x"] for name in (".base", ".review", ".retry"))
     assert base < review < retry
+
+
+def test_later_attempts_follow_the_first(page):
+    visit(page, "Episodes")
+    page.get_by_label("later attempts").select_option("solved at attempt 3")
+    expect(page.locator("#episode h2")).to_have_text("do t1")
+    expect(page.locator(".story > .turn .action")).to_have_text(["a", "b", "c"])
+    titles = ["Attempt 2 goes back to turn 2 of attempt 1", "Attempt 3 goes back to turn 3 of attempt 2"]
+    expect(page.locator(".pivot")).to_have_text(titles)
+    expect(page.locator(".attempt .turn > .muted")).to_have_text(["2", "3", "4", "3", "4"])
+    expect(page.locator(".attempt .action")).to_have_text(["b", "c", "d", "b", "<i>e</i>"])
+    # Attempt 3 is a, b, b, b, e: its loop runs on from a turn of attempt 2.
+    expect(page.locator(".attempt .looped > .muted")).to_have_text(["2", "3"])
+    expect(page.locator(".review")).to_contain_text(["<b>Haste</b>", "<img src=x> Try e"])
+    assert page.locator(".attempt img, .review b, .action i").count() == 0
+    page.get_by_text("attempt 3 (success)").click()
+    expect(page.get_by_text("Solved.", exact=True)).to_be_in_viewport()
+
+    page.get_by_label("later attempts").select_option(index=0)
+    page.fill("#search", "haste")
+    expect(page.locator(".attempt mark")).to_have_text("Haste")
+    page.fill("#search", "late boom")
+    expect(page.locator("#list .tag")).to_have_text(["error"])
+    expect(page.locator(".attempt .error")).to_have_text("Late boom")
+    expect(page.locator(".error")).to_have_count(1)
 
 
 def test_tables_and_figures_download(page):

@@ -8,15 +8,16 @@ from xml.etree import ElementTree
 import pytest
 
 import unstuck
-from tests.analysis.made import crashed, episode, evaluation, step, training, turn
+from tests.analysis.made import attempt, crashed, episode, evaluation, step, training, turn
 from unstuck.analysis.arms import Arm
+from unstuck.analysis.curves import curve, mean_line, places, recipes, seed_lines
 from unstuck.analysis.episodes import Episodes
 from unstuck.analysis.evaluation_figures import step_curves
 from unstuck.analysis.evaluations import evaluation_sections
 from unstuck.analysis.parts import Chart, Column, Table
 from unstuck.analysis.report import report
 from unstuck.analysis.runs import open_runs, read_logs
-from unstuck.analysis.training import curve, places, training_sections
+from unstuck.analysis.training import training_sections
 
 LLADA, QWEN = "GSAI-ML/LLaDA-8B-Instruct", "Qwen/Qwen2.5-1.5B-Instruct"
 
@@ -78,6 +79,33 @@ def test_real_runs_of_every_command_report_what_their_summaries_say():
         assert ElementTree.parse(figure).getroot().tag.endswith("svg")
         assert figure.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
     assert [path for path in sorted(Path().glob("*/**/*")) if path.parts[0] != "export"] == before
+
+
+def test_real_later_attempts_report_what_the_summary_says():
+    played = unstuck.evaluate("starter-causal", protocol="r3l", attempts=3, limit=8, seeds=12, max_steps=8, out="eval")
+    (tables,), (result,) = sections(Path("eval")), played["results"]
+    (row,) = tables["Success with later attempts"]
+    assert [row[f"within {n} %"] for n in (1, 2, 3)] == [100 * share for share in result["success_within"]]
+    read_logs(open_runs([Path("eval")])[0], episodes := Episodes())
+    assert sum("verdict" in row for row in episodes.rows) == 8 * (1 - result["success_rate"]) > 0
+
+
+def test_later_attempts_stand_apart_from_the_first():
+    lost, won, broke = attempt(1, "c"), attempt(0, "d", True), attempt(1, "", end="error", error="Boom")
+    laters = [[won], [lost, won], [lost, lost]]
+    played = [episode("t0", "a", True, later=[]), episode("t4", "ab", later=[broke], error="Boom")]
+    played += [episode(f"t{i}", "ab", later=later) for i, later in enumerate(laters, 1)]
+    three = evaluation(
+        Path("three"), played + wins("expert", [1]), select=["reverse", "expert"], attempts=3, pivot="start"
+    )
+    two = evaluation(Path("two"), [episode("t0", "ab", later=[won])], attempts=2, pivot="random")
+    once = evaluation(Path("once"), wins("reverse", [1]))
+    (tables,) = sections(three, two, once)
+    rows = [list(row.values()) for row in tables["Success with later attempts"]]
+    assert rows == [["reverse · three", "start", 25, 50, 75], ["reverse · two", "random", 0, 100, None]]
+    assert [row["success %"] for row in tables["Results"]] == [25, 100, 0, 100]
+    assert read(three)[0].tallies["reverse"].ends == {"success": 1, "out of steps": 3, "error": 1}
+    assert "With later attempts" not in sections(once)[0]
 
 
 def test_the_command_loads_no_torch_and_its_help_no_matplotlib(run):
@@ -159,6 +187,39 @@ def test_training_curves_skip_what_a_step_lacks():
     assert curve(grpo, "validity") == curve(grpo, "retry_trigger_rate") == {}
 
 
+def test_runs_that_differ_in_their_seed_alone_are_one_recipe():
+    arms = {"a": {}, "b": {"pivot": "start"}, "c": {"credit": False}, "d": {"method": "grpo"}}
+    folders = [training(Path(arm, str(seed)), [step(1)], seed=seed, **arms[arm]) for seed in range(3) for arm in arms]
+    found = recipes(read(*folders, training(Path("again"), [step(1)], seed=0)))
+    names = ["r3l", "r3l, pivot start", "r3l without credit", "grpo"]
+    assert [recipe.label for recipe in found] == [*(f"{name} · 3 seeds" for name in names), "r3l · again"]
+    assert [run.name for run in found[1].runs] == ["b/0", "b/1", "b/2"]
+    assert len(recipes(read(folders[0], training(Path("other"), [step(1)], model="other", seed=1)))) == 2
+
+
+def test_seeds_are_averaged_at_equal_tokens_and_a_spent_budget_is_a_finished_run():
+    def seed(number, tokens, rates):
+        steps = [step(n, tokens_generated=tokens) for n in range(1, len(rates))]
+        folder = training(Path("r3l", str(number)), steps, rates=dict(enumerate(rates)), seed=number, tokens=200)
+        config = json.loads((folder / "config.json").read_text())
+        config["settings"]["steps"] = 1000
+        (folder / "config.json").write_text(json.dumps(config))
+        return folder
+
+    folders = [seed(0, 100, [0.2, 0.4, 0.5]), seed(1, 400, [0.2, 1.0]), seed(2, 50, [0.2, 0.3])]
+    (recipe,) = recipes(read(*folders[:2]))
+    assert mean_line(seed_lines(recipe, "held_out", "tokens")).tolist() == [[0, 20], [100, 40], [200, 55]]
+    assert len(mean_line(seed_lines(recipe, "reward", "tokens"))) == 0
+
+    (folders[2] / "summary.json").unlink()
+    assert report(folders, export="export").read_text("utf-8").count("is not finished") == 1
+    states = [row["state"] for row in exported("runs-overview.csv")]
+    assert states == ["2 steps", "1 steps", "not finished: 1 of 1,000 steps and 50 of 200 tokens so far"]
+    (row,) = exported("training-on-household-results-over-seeds.csv")
+    assert [float(cell) for cell in list(row.values())[1:]] == pytest.approx([2, 20, 75, 50 / 2**0.5, 300])
+    assert "r3l · 3 seeds" in Path("export/training-on-household-held-out-success.svg").read_text("utf-8")
+
+
 @pytest.mark.parametrize(
     ("change", "shown"),
     [
@@ -201,14 +262,16 @@ def test_r3ls_figures_stand_only_beside_its_recipe(change, shown):
 
 def test_a_math_evaluation_is_matched_through_the_run_that_trained_its_model():
     math = {"env": "math", "protocol": "r3l", "max_steps": 3}
-    taught = training(Path("taught"), [step(1)], model=QWEN, benchmark="dapo", eval_split=None, lora=8, **math)
+    taught = training(
+        Path("taught"), [step(1)], model=QWEN, benchmark="dapo", eval_split=None, lora=8, pivot="start", **math
+    )
     folders = [
         evaluation(Path(name), wins("sample", [1, 0]), model, select=["sample"], benchmark="gsm8k", **math)
         for name, model in (("before", QWEN), ("after", "taught/final"))
     ]
     rows = sections(*folders, taught)[0]["Beside the paper"]
     shown = [(row["method"], row["paper's reward"], row["this run has"]) for row in rows]
-    assert shown == [("untrained", 0.665, ""), ("r3l", 0.721, "--lora 8")]
+    assert shown == [("untrained", 0.665, ""), ("r3l", 0.721, "--lora 8, --pivot start")]
     assert len(sections(*folders)[0]["Beside the paper"]) == 1
 
 

@@ -108,6 +108,22 @@ def test_a_crashed_episode_is_shown_as_text_and_fails_the_command(capsys, monkey
     assert "[/bold]\ufffd[2J" in out
 
 
+def test_training_that_spends_its_tokens_is_shown_as_complete(capsys):
+    command = "train --steps 50 --tokens 1 --tasks 1 --group 2 --eval-tasks 1 --max-steps 2"
+    assert main(command.split()) == 0
+    out, err = capsys.readouterr()
+    assert out.startswith("1 steps")
+    assert "1/1 steps" in err
+
+
+def test_later_attempts_are_told_below_the_table(capsys):
+    command = "eval --model starter-causal --protocol r3l --attempts 3 --limit 2 --seeds 1 --max-steps 1"
+    assert main(command.split()) == 0
+    out = capsys.readouterr().out
+    assert "With later attempts, sample solves 0.0% within 2, 0.0% within 3." in out
+    assert "…" not in out
+
+
 def test_a_person_plays(capsys, monkeypatch):
     env = make_env()
     (episode,) = play(env, EXPERT_POLICY, [Episode(env.tasks("test")[3], 0)], 30, 1)

@@ -42,13 +42,17 @@ class Arm:
         betas: dict[str, float | None] = self.run.settings.get("beta", {})
         return betas.get(self.select)
 
+    @property
+    def attempts(self) -> int:
+        return 1 if self.select == EXPERT else int(self.run.settings.get("attempts", 1))
+
     def agent(self, but: str = "") -> str:
         """Equal for arms with the same weights and settings, whatever their selector and its β."""
         names = sorted({*AgentSettings.model_fields, "dtype"} - {"beta", but})
         return json.dumps([self.run.config["versions"]["model"], *map(self.run.settings.get, names)])
 
     def _result(self, outcomes: Sequence[Outcome]) -> Record:
-        return dict(summarize(outcomes, [self.select])["results"][0])
+        return dict(summarize(outcomes, [self.select], self.attempts)["results"][0])
 
 
 class Difference(NamedTuple):

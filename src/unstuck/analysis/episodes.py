@@ -7,10 +7,11 @@ import json
 import zlib
 from base64 import b64encode
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import count
 from typing import Any
 
+from unstuck.evaluation.metrics import retry_turns
 from unstuck.runs.folder import Record
 
 CHUNK = 32  # episodes
@@ -26,15 +27,32 @@ class Episodes:
     def add(self, run: str, record: Record, retries: Sequence[tuple[int, ...]]) -> None:
         row = {key: record[key] for key in ("select", "seed", "task", "kind", "retries")}
         row |= {key: record[key] for key in ("step", "group", "attempt", "role", "pivot") if key in record}
-        end = record["reason"] or record["end"]
-        self.rows.append(row | {"run": run, "goal": record["goal"][:160], "end": end, "marks": _marks(record, retries)})
-        self._waiting.append(_details(record))
+        row |= {"run": run, "goal": record["goal"][:160], "end": ending(record), "marks": _marks(record, retries)}
+        if later := list(_later(record)):
+            verdict = {"success": "solved at", "error": "crashed at"}.get(later[-1]["end"], "unsolved after")
+            row["verdict"] = f"{verdict} attempt {len(later) + 1}"
+        self.rows.append(row)
+        self._waiting.append(_details(record) | {"later": later})
         if len(self._waiting) == CHUNK:
             self._chunks.append(_pack(self._waiting))
             self._waiting = []
 
     def chunks(self) -> list[str]:
         return [*self._chunks, _pack(self._waiting)]
+
+
+def ending(record: Record) -> str:
+    """How the first attempt ended, unless any attempt crashed: such an episode is in no rate."""
+    return str(record["reason"] or record["end"]) if record["error"] is None else "error"
+
+
+def _later(record: Record) -> Iterator[Record]:
+    """Each later attempt with all its turns. The log leaves out those that it took from the attempt before."""
+    turns = record["turns"]
+    for attempt in record.get("later", ()):
+        turns = turns[: attempt["pivot"]] + attempt["turns"]
+        whole, retries = attempt | {"turns": turns}, retry_turns(turn["action"] for turn in turns)
+        yield _details(whole) | {"pivot": attempt["pivot"], "retries": len(retries), "marks": _marks(whole, retries)}
 
 
 def _marks(record: Record, retries: Sequence[tuple[int, ...]]) -> str:
@@ -69,7 +87,12 @@ def _details(record: Record) -> Record:
         }
         for turn in record["turns"]
     ]
-    details = {key: record.get(key) for key in ("goal", "opening", "error", "review", "trained_from", "diverged")}
+    details = {key: record.get(key) for key in ("goal", "opening", "review", "trained_from", "diverged")}
+    # A record's error may be a later attempt's, and is shown there.
+    details |= {
+        "end": record["reason"] or record["end"],
+        "error": record["error"] if record["end"] == "error" else None,
+    }
     figures = {key: _figure(record.get(key)) for key in ("reward", "advantage")}
     return details | figures | {"actions": list(numbers), "turns": turns}
 

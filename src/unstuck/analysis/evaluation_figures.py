@@ -98,6 +98,17 @@ def by_step(arms: Sequence[Arm]) -> Figure:
     return figure
 
 
+def by_attempt(arms: Sequence[Arm]) -> Figure:
+    figure, (ax,) = panels(1, height=2.9)
+    for arm in arms:
+        within = 100 * np.array(arm.result["success_within"], float)
+        ax.plot(range(1, arm.attempts + 1), within, "o-", color=arm.colour, label=arm.label, clip_on=False)
+    ax.set(title="Solved, %", xlabel="attempts allowed", ylim=(0, 100))
+    ax.xaxis.set_major_locator(MaxNLocator(10, integer=True))
+    legend(figure, [ax])
+    return figure
+
+
 def differences(pairs: Sequence[Difference]) -> Figure:
     shown = [rate for rate in RATES if any(pair.rates[rate] for pair in pairs)]
     figure, axes = panels(len(shown), height=_height(len(pairs), 0.42), sharey=True)

@@ -38,6 +38,8 @@ def evaluation_sections(runs: Sequence[Run]) -> Iterator[Section]:
         ]
         s, tasks = group[0].settings, len({one.task for arm in arms for one in arm.tally.outcomes})
         about = f"{tasks:,} tasks, {s['protocol']} protocol, at most {s['max_steps']} steps."
+        if any(arm.attempts > 1 for arm in arms):
+            about += " Figures are of first attempts, unless they name later ones."
         if arms:
             yield Section(
                 " · ".join(filter(None, (s["env"], s.get("benchmark"), s["split"]))), about, _parts(arms, runs)
@@ -64,6 +66,7 @@ def _parts(arms: Sequence[Arm], runs: Sequence[Run]) -> list[Table | Chart | Non
         _loops(arms),
         _ways_out(arms),
         _results(arms),
+        *_later_attempts(arms),
         beside_evaluations(arms, runs),
         _differences(differences),
         Chart("By task type", "", partial(figures.by_kind, arms, kinds)) if 1 < len(kinds) <= _MOST_KINDS else None,
@@ -72,6 +75,23 @@ def _parts(arms: Sequence[Arm], runs: Sequence[Run]) -> list[Table | Chart | Non
         if warmed
         else None,
         _cost(arms),
+    ]
+
+
+def _later_attempts(arms: Sequence[Arm]) -> list[Table | Chart | None]:
+    if not (retried := [arm for arm in arms if arm.attempts > 1]):
+        return []
+    most = max(arm.attempts for arm in retried)
+    columns = [Column("selector"), Column("pivot"), *(Column(f"within {n + 1} %", ".1f") for n in range(most))]
+    rows = [
+        [arm.label, arm.run.settings["pivot"], *map(percent, arm.result["success_within"])]
+        + [None] * (most - arm.attempts)
+        for arm in retried
+    ]
+    note = "A failed attempt is taken back to its pivot and played on. This uses the reward, as a first attempt cannot."
+    return [
+        Chart("With later attempts", note, partial(figures.by_attempt, retried)),
+        Table.of("Success with later attempts", "Episodes solved within so many attempts.", columns, rows),
     ]
 
 

@@ -12,7 +12,7 @@ from unstuck.analysis.episodes import CHUNK, Episodes
 from unstuck.analysis.evaluations import evaluation_sections
 from unstuck.analysis.parts import Chart, Column, Section, Table
 from unstuck.analysis.runs import Run, open_runs, read_logs, reading
-from unstuck.analysis.training import training_sections
+from unstuck.analysis.training import total, training_sections
 from unstuck.envs.base import one_line
 from unstuck.errors import InputError
 from unstuck.runs.folder import Record, replacing
@@ -88,8 +88,12 @@ def _overview(runs: Sequence[Run]) -> Table | None:
 def _state(run: Run) -> str:
     if run.command == "eval":
         done = f"{sum(len(tally.outcomes) for tally in run.tallies.values()):,} episodes"
+    elif run.finished:  # a budget of tokens may have ended it before its last step
+        done = f"{len(run.steps):,} steps"
     else:
         done = f"{len(run.steps):,} of {run.settings['steps']:,} steps"
+        if budget := run.settings.get("tokens"):
+            done += f" and {total(run, 'tokens_generated'):,} of {budget:,} tokens"
     return done if run.finished else f"not finished: {done} so far"
 
 

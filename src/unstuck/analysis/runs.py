@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from unstuck.analysis.episodes import Episodes
+from unstuck.analysis.episodes import Episodes, ending
 from unstuck.analysis.parts import shorten
 from unstuck.envs.base import one_line
 from unstuck.errors import InputError
@@ -41,7 +41,7 @@ class Tally:
         one, turns = outcome(record, max_steps), record["turns"]
         self.outcomes.append(one)
         self.kinds[record["kind"]].append(one)
-        end = record["reason"] or record["end"]
+        end = ending(record)
         self.ends[f"{end}, in a loop" if end == "out of steps" and _ends_in(retries, len(turns)) else end] += 1
         if one.crashed:
             return
@@ -114,8 +114,8 @@ def _ends_in(retries: Sequence[tuple[int, ...]], turns: int) -> bool:
 
 
 def _name(folder: Path, others: Sequence[Path]) -> str:
-    """The shortest end of its path that no other run has."""
-    depth = 1
+    """The shortest end of its path that no other run has. A bare number, such as a seed, keeps its parent."""
+    depth = 2 if folder.name.isdecimal() else 1
     while sum(other.parts[-depth:] == folder.parts[-depth:] for other in others) > 1:
         depth += 1
     return one_line(Path(*folder.parts[-depth:]).as_posix(), 4096)

@@ -33,10 +33,12 @@ def progress_bar(unit: str) -> Iterator[Callable[[int, int, str], None]]:
         if not bar.task_ids:
             bar.start()
             bar.add_task(note, total=total, completed=done)
-        bar.update(bar.task_ids[0], completed=done, description=note)
+        bar.update(bar.task_ids[0], total=total, completed=done, description=note)
 
     try:
         yield report
+        for task in bar.tasks:  # work that returns is whole, though a budget may have ended it before its total
+            bar.update(task.id, total=task.completed)
     finally:
         if bar.task_ids:
             bar.stop()
@@ -61,14 +63,16 @@ def show_summary(summary: Record) -> None:
         cells = {"pass@1 %": [_rate(one["pass_at_1"], None) for one in results], "any attempt %": cells["success %"]}
     if any(result["reward"] and abs(result["reward"] - result["success_rate"]) > 0.001 for result in results):
         cells["reward"] = ["unavailable" if one["reward"] is None else f"{one['reward']:.3f}" for one in results]
-    for later in range(1, len(results[0].get("success_within", ()))):
-        cells[f"within {later + 1} %"] = [_rate(one["success_within"][later], None) for one in results]
     table = _table("selector", "episodes", "errors", *cells)
     for result, *own in zip(results, *cells.values(), strict=True):
         table.add_row(result["select"], str(result["episodes"]), str(result["errors"]), *own)
     console.print(table)
     if any(result["success_std"] is not None for result in results):
         say("± is the standard deviation over seeds.")
+    for result in results:
+        if None not in (within := result.get("success_within", [None])):
+            shares = ", ".join(f"{share:.1%} within {most}" for most, share in enumerate(within[1:], 2))
+            say(f"With later attempts, {result['select']} solves {shares}.")
     if unknown and summary["progress_name"] == "subgoals" and any(one["success_rate"] is not None for one in results):
         say("Progress needs subgoal labels: give --labels.")
     for difference in summary["differences"]:

@@ -6,7 +6,7 @@ const $$ = (selector) => [...document.querySelectorAll(selector)];
 const rows = JSON.parse($("#rows").textContent).map((row, id) => Object.assign(row, { id }));
 const CHUNK = Number($("#rows").dataset.chunk);
 const PAGE = 100;
-const FILTERS = { run: "runs", select: "selectors", kind: "task types", end: "endings", seed: "seeds", step: "steps" };
+const FILTERS = { run: "runs", select: "selectors", kind: "task types", end: "endings", verdict: "later attempts", seed: "seeds", step: "steps" };
 const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 const state = { forks: false, found: [], listed: PAGE, search: 0, open: null };
 
@@ -63,7 +63,8 @@ const query = () => $("#search").value.trim().toLowerCase();
 function mentions(row, episode, words) {
   const has = (text) => text?.toLowerCase().includes(words);
   const said = (turn) => has(turn.action) || has(turn.observation) || has(turn.thought);
-  return [row.task, episode.goal, episode.opening, episode.review, episode.error].some(has) || episode.turns.some(said);
+  const within = (one) => has(one.review) || has(one.error) || one.turns.some(said);
+  return [row.task, episode.goal, episode.opening].some(has) || [episode, ...episode.later].some(within);
 }
 
 async function find() {
@@ -112,6 +113,7 @@ function entry(row) {
     el("span.line", el("span", row.goal || row.task), ending(row)),
     el("span.line.muted", el("span", place(row)), row.retries > 0 && el("span", `↻${row.retries}`)),
     el("span.strip", [...row.marks].map((mark) => el(`i.${mark}`))),
+    row.verdict && el("span.muted", row.verdict),
   );
   button.dataset.id = row.id;
   button.ariaCurrent = row === state.open ? "true" : null;
@@ -140,12 +142,13 @@ async function show(row) {
     el("h2", marked(episode.goal || row.task)),
     el("p.facts", el("span.muted", place(row), row.kind && ` · type ${row.kind}`), second ? [] : result(episode)),
     others.length > 0 && el("p.facts", el("span.muted", "The same task and seed:"), others.map(jump)),
+    episode.later.length > 0 && el("p.facts", el("span.muted", "Later attempts:"), episode.later.map(toAttempt)),
     !second && el("div.strip", [...row.marks].map(stop)),
   );
-  const played = second ? fork(episode, second) : [...turns(episode, 0), review(episode)];
+  const played = second ? fork(episode, second) : [...turns(episode, 0), review(episode), ...episode.later.map(attempt)];
   $("#episode").replaceChildren(head, el("div.story", el("p.text.opening", marked(episode.opening)), played));
   // It opens at what the reader came for, with the two turns that led there.
-  const point = $(".story mark")?.closest(".turn, .review, .opening") ?? $(".pivot") ?? $(".story .looped");
+  const point = $(".story mark")?.closest(".turn, .review, .opening") ?? $(".story > .pivot") ?? $(".story .looped");
   const lead = $$(".story .turn").filter((one) => one.offsetTop < point?.offsetTop).at(-2);
   $(".story").scrollTop = lead?.offsetTop ?? 0;
 }
@@ -153,6 +156,11 @@ async function show(row) {
 function stop(mark, number) {
   const onclick = () => ($(".story").scrollTop = $$(".story .turn")[number].offsetTop);
   return Object.assign(el("button", el(`i.${mark}`, number)), { onclick, title: `turn ${number}` });
+}
+
+function toAttempt({ end }, i) {
+  const onclick = () => ($(".story").scrollTop = $$(".attempt")[i].offsetTop);
+  return Object.assign(el("button", `attempt ${i + 2} (${end})`), { onclick });
 }
 
 const jump = (row) => Object.assign(el("button", `${row.select} · ${row.run} (${row.end})`), { onclick: () => show(row) });
@@ -171,6 +179,11 @@ function fork(base, retry) {
     el("p.pivot", retry.pivot === null ? "The retry did not finish" : `They fork at turn ${pivot}`),
     el("div.fork", side("Base", base), review(base) || el("div"), side("Retry", retry)),
   ];
+}
+
+function attempt(later, i) {
+  const title = `Attempt ${i + 2} goes back to turn ${later.pivot} of attempt ${i + 1}`;
+  return el("div.attempt", el("p.pivot", title), review(later), el("p.facts", result(later)), turns(later, later.pivot));
 }
 
 function review({ review: text }) {
@@ -247,7 +260,7 @@ function marked(text) {
 for (const [key, name] of Object.entries(FILTERS)) {
   // A training episode's seed is its own, and would give a choice for each.
   const values = new Set(rows.filter((row) => key in row && !(key === "seed" && row.role)).map((row) => String(row[key])));
-  if (values.size < 2) continue;
+  if (values.size < (key === "verdict" ? 1 : 2)) continue; // only episodes that were retried have a verdict
   const sorted = [...values].sort(new Intl.Collator("en", { numeric: true }).compare);
   const select = el("select", new Option(`all ${name}`), sorted.map((value) => new Option(value, value)));
   select.dataset.key = key;
