@@ -5,7 +5,7 @@ import re
 import resource
 import sys
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median, stdev
 from time import perf_counter
 
 
@@ -28,6 +28,13 @@ def seconds(call, repeats=1):
         call()
         times.append(perf_counter() - started)
     return median(times)
+
+
+def interval(values, sign=False, digits=1):
+    """The mean of three seeds' values, and its 95% interval by Student's t."""
+    assert len(values) == 3
+    mean, half, form = fmean(values), 4.303 * stdev(values) / 3**0.5, f"{'+' * sign}.{digits}f"
+    return f"{mean:{form}} [{mean - half:{form}}, {mean + half:{form}}]".replace("-", "\N{MINUS SIGN}")
 
 
 def peak_bytes():

@@ -24,7 +24,7 @@ def test_count_retries(actions, retries):
 
 
 def episode(select, seed, task, success):
-    rates = {"success": success, "progress": None, "retry": 0.1}
+    rates = {"success": success, "progress": None, "retry": 0.1, "reward": success, "pass_at_1": None}
     return Outcome(select, seed, str(task), success is None, rates, 10, 50, 1.0)
 
 

@@ -1,5 +1,4 @@
 import json
-from importlib import import_module
 from itertools import count, islice
 from pathlib import Path
 from random import Random
@@ -18,7 +17,6 @@ from unstuck.training.demonstrations import Demonstrations, Example
 from unstuck.training.lessons import Lessons
 from unstuck.training.transcripts import Transcripts
 
-module = import_module("unstuck.training.sft")
 SMALL = {"width": 32, "layers": 2, "batch": 4, "device": "cpu"}
 
 
@@ -37,7 +35,7 @@ def test_a_new_model_learns_and_names_its_own_prompt(kind, batch):
 
 @pytest.mark.parametrize("kind", ["diffusion", "causal"])
 def test_an_interrupted_run_ends_with_the_same_weights(monkeypatch, kind):
-    monkeypatch.setattr(module, "ROUND", 4)
+    monkeypatch.setattr("unstuck.training.rounds.ROUND", 4)
 
     def interrupt(step, *_):
         if step == 7:

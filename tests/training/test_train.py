@@ -95,6 +95,25 @@ def test_a_resumed_run_equals_an_unbroken_one(settings, stop):
     assert len(list(Path("broken/checkpoints").iterdir())) == 3 - ("sync" in settings)
 
 
+def test_a_budget_of_tokens_ends_a_run_at_the_same_step_with_or_without_a_break():
+    def interrupt(step, *_):
+        if step == 2:
+            raise KeyboardInterrupt
+
+    tiny()
+    settings = SMALL | {"method": "opmd", "steps": 6}
+    train("model", Lottery(), **settings, out="all")
+    spent = sum(line["tokens_generated"] for line in log("all")[:3])
+    with pytest.raises(KeyboardInterrupt):
+        train("model", Lottery(), **settings, tokens=spent + 1, out="broken", progress=interrupt)
+    for out, tokens, steps in [("broken", spent + 1, 4), ("met", spent, 3), ("ample", 10**9, 6)]:
+        summary = train("model", Lottery(), **settings, tokens=tokens, out=out)
+        assert summary["steps"] == steps
+        assert log(out) == log("all")[:steps]
+    with pytest.raises(InputError, match="tokens"):
+        train("model", Lottery(), **settings, out="met")
+
+
 KILLED = """
 import os, sys, itertools, unstuck.cli
 calls, fsync = itertools.count(1), os.fsync

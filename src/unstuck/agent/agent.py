@@ -4,21 +4,22 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
-from pathlib import Path
 from random import Random
 from statistics import fmean
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 from unstuck.agent.decision import Cost, Decision, Fault
+from unstuck.agent.opening import ModelLike, open_model
 from unstuck.agent.selection import match, policy
 from unstuck.agent.served import ServedSpeaker
 from unstuck.agent.settings import SELECTORS, AgentSettings, defaults_for
 from unstuck.agent.speaker import SPANS, Proposal, Question, Speaker
 from unstuck.envs.base import NO_ACTION, Briefing, Situation, Turn
 from unstuck.errors import InputError, unknown
-from unstuck.models.server import Server, is_url
+from unstuck.models.server import Server
 from unstuck.seeds import derive_seed
+from unstuck.settings import Machine, Serving
 
 if TYPE_CHECKING:
     from unstuck.models.model import Model
@@ -48,7 +49,7 @@ class Agent:
 
     def __init__(
         self,
-        model: "Model | Server | str | Path",
+        model: ModelLike,
         select: str | None = None,
         *,
         seed: int = 0,
@@ -62,7 +63,7 @@ class Agent:
         if select is not None and select not in SELECTORS:
             raise unknown("selector", select, SELECTORS)
         given = AgentSettings.of(settings)  # before a long load
-        self.model = model = _open(model) if isinstance(model, str | Path) else model
+        self.model = model = open_model(model, Machine(), Serving())
         if isinstance(model, Server):
             causal, defaults = True, defaults_for(True, {}, questions, _SERVED_CONTEXT)
         else:
@@ -184,15 +185,6 @@ class Agent:
             reply=proposal.ids if as_sampled else (),
             log_probs=proposal.log_probs if as_sampled else (),
         )
-
-
-def _open(name: str | Path) -> "Model | Server":
-    if is_url(name):
-        return Server(str(name))
-
-    from unstuck.models.load import load_model  # a served model needs no torch
-
-    return load_model(name)
 
 
 def _speaker(model: "Model | Server", settings: AgentSettings) -> Speaker:

@@ -7,6 +7,7 @@ import torch
 
 from unstuck.agent.conversation import Conversation
 from unstuck.agent.prompter import Prompter
+from unstuck.agent.reflection import Reviewer
 from unstuck.agent.settings import AgentSettings
 from unstuck.agent.speaker import Proposal, Proposals, Question, Scores, Span, Speaker
 from unstuck.envs.base import Situation
@@ -19,6 +20,8 @@ from unstuck.seeds import derive_seed
 
 
 class DiffusionSpeaker(Speaker):
+    usual_pivot = "evidence"
+
     def __init__(self, model: Model, settings: AgentSettings) -> None:
         self.network, self.settings, self.prompter = model.network, settings, Prompter(model, settings)
         self.sampling = Sampling(
@@ -74,6 +77,8 @@ class DiffusionSpeaker(Speaker):
 
 
 class CausalSpeaker(Speaker):
+    usual_pivot = "reflection"
+
     def __init__(self, model: CausalModel, settings: AgentSettings) -> None:
         self.model, self.settings, self.prompter = model, settings, Conversation(model, settings)
 
@@ -106,6 +111,9 @@ class CausalSpeaker(Speaker):
     def check(self, goal: str) -> None:
         if self.prompter.prompt(Situation(goal)) is None:
             raise InputError("the goal is too long: it leaves no room for a reply in the model's context")
+
+    def reviewer(self, limit: int | None, temperature: float, fresh: bool) -> Reviewer:
+        return Reviewer(self.model, self.prompter, limit, temperature, fresh)
 
     def _proposal(self, situation: Situation, ids: list[int], log_probs: list[float]) -> Proposal:
         text = self.prompter.text(ids)

@@ -71,6 +71,11 @@ class Prompter:
         ids = self._padded(ids) if self.layout.pads_candidates else ids
         return Spanned(ids, (len(label), len(label) + len(words)))
 
+    def explanation(self, situation: Situation, action: str) -> Spanned:
+        """What reverse scoring scores: the prompt, then the action; and the goal's place."""
+        context, goal = self.prompt(situation, scoring=True)
+        return Spanned(context + self.candidate(action).ids, goal)
+
     def reply(self, reply: Reply) -> list[int]:
         """A whole canvas to learn from: the reply, then stop tokens."""
         ids = [*self.chat.encode(self.layout.write(reply).removeprefix(self.opener)), self.traits.stop_ids[0]]

@@ -11,6 +11,7 @@ from unstuck.agent.episodes import Episode
 from unstuck.agent.settings import Pivot
 from unstuck.agent.speaker import Question, Speaker
 from unstuck.envs.base import Guidance
+from unstuck.errors import InputError
 from unstuck.seeds import derive_seed
 
 if TYPE_CHECKING:
@@ -31,6 +32,10 @@ class Retrier:
     reviewer: "Reviewer | None"
     """Without one, every episode is retried, and with no guidance."""
     pivot: Pivot
+
+    def __post_init__(self) -> None:
+        if self.pivot == "reflection" and self.reviewer is None:
+            raise InputError("only a local causal model writes reflections; choose another pivot")
 
     def plan(self, episodes: Sequence[Episode], must_fail: bool) -> list[Plan]:
         """With `must_fail`, the verdict is not the reflection's to give."""

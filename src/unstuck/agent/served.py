@@ -19,6 +19,8 @@ Result = TypeVar("Result")
 
 
 class ServedSpeaker(Speaker):
+    usual_pivot = "start"
+
     def __init__(self, server: Server, settings: AgentSettings) -> None:
         if settings.prompt != "react" or settings.context:
             raise InputError("a served model takes neither --prompt nor --context; --turns bounds its history")

@@ -2,11 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple
 
 from unstuck.agent.layouts import Reply
-from unstuck.agent.settings import AgentSettings
+from unstuck.agent.settings import AgentSettings, Pivot
 from unstuck.envs.base import Situation
+
+if TYPE_CHECKING:
+    from unstuck.agent.reflection import Reviewer
 
 Span = Literal["goal", "action"]
 SPANS: dict[str, Span] = {"reverse": "goal", "forward": "action"}
@@ -47,6 +50,7 @@ class Scores(NamedTuple):
 
 class Speaker(ABC):
     settings: AgentSettings
+    usual_pivot: ClassVar[Pivot]
 
     @abstractmethod
     def propose(
@@ -60,3 +64,7 @@ class Speaker(ABC):
     @abstractmethod
     def check(self, goal: str) -> None:
         """Raise `InputError` if no decision could be made for this goal."""
+
+    def reviewer(self, limit: int | None, temperature: float, fresh: bool) -> "Reviewer | None":
+        """None for a model that writes no reflections."""
+        return None

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from unstuck.agent.agent import Agent
+from unstuck.agent.opening import open_model, version_of
 from unstuck.agent.settings import AgentSettings
 from unstuck.agent.speaker import Question
 from unstuck.analysis.diagnose_figure import draw
@@ -22,7 +23,7 @@ from unstuck.analysis.diagnose_statistics import Table, statistics
 from unstuck.analysis.settings import DiagnoseSettings
 from unstuck.envs import BUILT_IN, briefings, make_env
 from unstuck.errors import InputError
-from unstuck.evaluation.players import open_model, version_of
+from unstuck.models.locate import without_base
 from unstuck.models.server import is_url
 from unstuck.runs.folder import Record, read_config, replacing, write_json
 from unstuck.seeds import derive_seed
@@ -103,7 +104,8 @@ def _own_agent(run: Path, config: Record, s: DiagnoseSettings) -> tuple[str, Age
     name = str(run / "final") if trained else sources["model"]
     used = {key: config["settings"][key] for key in AgentSettings.model_fields.keys() & config["settings"].keys()}
     agent = _agent(name, s, **used | {"beta": None})
-    if not trained and version_of(agent.model) != config["versions"]["model"]:
+    version = version_of(agent.model)
+    if not trained and config["versions"]["model"] not in (version, without_base(version)):
         raise InputError(f"{name} has changed since it played {run}; to test it anyway, give it as --model")
     return name, agent
 

@@ -37,8 +37,6 @@ def progress_bar(unit: str) -> Iterator[Callable[[int, int, str], None]]:
 
     try:
         yield report
-        for task in bar.tasks:  # work that returns is whole, though a budget may have ended it before its total
-            bar.update(task.id, total=task.completed)
     finally:
         if bar.task_ids:
             bar.stop()

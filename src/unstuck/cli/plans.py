@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import asdict
 
-from unstuck.envs import open_env, tasks_of
+from unstuck.envs import open_env
 from unstuck.envs.base import Env, Task
 from unstuck.errors import CrashError, InputError, first_line
 from unstuck.evaluation import evaluate
@@ -11,10 +11,8 @@ from unstuck.evaluation.settings import EvalSettings
 from unstuck.models import locate
 from unstuck.models.server import checked_url, is_url
 from unstuck.runs.folder import Record
-from unstuck.runs.tracking import require_tracker
-from unstuck.training import train
+from unstuck.training import sft, train
 from unstuck.training.settings import SftSettings, TrainSettings
-from unstuck.training.transcripts import Transcripts
 
 
 def plan_evaluation(s: EvalSettings) -> Record:
@@ -36,13 +34,11 @@ def plan_training(s: TrainSettings) -> Record:
 
 def plan_sft(s: SftSettings) -> Record:
     with open_env(s.env, s, training=True) as env:
-        teacher, split = Transcripts(s.transcripts, None) if s.transcripts else env, s.split or env.training_split
-        teacher.require_expert(tasks := tasks_of(teacher, split))
+        teacher, split, tasks = sft.resolve(env, s, named="env" in s.model_fields_set)
         return _plan(s, teacher, split, tasks) | {"steps": s.steps, "batch": s.batch}
 
 
 def _plan(s: EvalSettings | TrainSettings | SftSettings, env: Env, split: str, tasks: Sequence[Task]) -> Record:
-    require_tracker(s.track)
     try:
         env.reset(tasks[0])
     except InputError:

@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from unstuck.agent.episodes import MAX_STEPS, Episode, play
+from unstuck.agent.opening import ModelLike
 from unstuck.agent.settings import SELECTORS
 from unstuck.envs import EnvLike, data_version, open_env, tasks_of
 from unstuck.envs.base import Env, Task
 from unstuck.errors import InputError, unknown
 from unstuck.evaluation.attempts import with_retries
 from unstuck.evaluation.metrics import Outcome, outcome, summarize
-from unstuck.evaluation.players import ModelLike, Players, players_for
+from unstuck.evaluation.players import Players, players_for
 from unstuck.evaluation.records import episode_record
 from unstuck.evaluation.settings import EXPERT, EvalSettings
 from unstuck.runs.folder import Record, append_in_turn, default_folder, open_run, read_log, rewrite_log, write_json

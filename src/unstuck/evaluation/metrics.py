@@ -121,5 +121,5 @@ def _values(outcomes: Iterable[Outcome], rate: str) -> dict[tuple[str, int], flo
     return {
         (one.task, one.seed): float(value)
         for one in outcomes
-        if not one.crashed and (value := one.rates.get(rate)) is not None
+        if not one.crashed and (value := one.rates[rate]) is not None
     }

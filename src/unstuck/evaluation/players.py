@@ -3,25 +3,19 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias
 
 from unstuck.agent.agent import Agent
 from unstuck.agent.episodes import EXPERT_POLICY, Policy, Script
+from unstuck.agent.opening import ModelLike, open_model, version_of
 from unstuck.agent.retries import Retrier
 from unstuck.agent.settings import AgentSettings, Pivot
 from unstuck.agent.speaker import SPANS
 from unstuck.envs.base import Env, Task
 from unstuck.errors import InputError
 from unstuck.evaluation.settings import EXPERT, EvalSettings
-from unstuck.models import locate
 from unstuck.models.server import Server, is_url
 from unstuck.runs.folder import Record
-from unstuck.settings import Machine, Serving
 
-if TYPE_CHECKING:
-    from unstuck.models.model import Model
-
-ModelLike: TypeAlias = "str | Path | Model | Server"
 _SMALL_MODEL = 50_000_000  # parameters
 
 
@@ -34,25 +28,6 @@ class Players:
     batch: int = 256
     retriers: dict[str, Retrier] = field(default_factory=dict)
     """Of the selectors that get further attempts."""
-
-
-def open_model(model: ModelLike, machine: Machine, serving: Serving) -> "Model | Server":
-    if not isinstance(model, str | Path):
-        return model
-    if is_url(model):
-        return Server(str(model), serving.served_model, concurrency=serving.concurrency, timeout=serving.timeout)
-    folder = locate.locate(model)
-
-    # torch takes seconds to import, so everything that can be refused without it has been.
-    from unstuck.models.load import load_model
-
-    return load_model(folder, dtype=machine.dtype, device=machine.device)
-
-
-def version_of(model: "Model | Server") -> str:
-    if isinstance(model, Server):
-        return f"served {model.name}"
-    return locate.version(model.folder) if model.folder else "unsaved"
 
 
 def players_for(
@@ -92,20 +67,7 @@ def players_for(
 
 
 def retrier_for(agent: Agent, pivot: Pivot | None) -> Retrier:
-    speaker, reviewer = agent.speaker, None
-    usual: Pivot = "start"
-    if not isinstance(agent.model, Server):
-        from unstuck.agent.local import CausalSpeaker
-        from unstuck.agent.reflection import Reviewer
-
-        usual = "evidence"
-        if isinstance(speaker, CausalSpeaker):
-            usual, reviewer = (
-                "reflection",
-                Reviewer(speaker.model, speaker.prompter, None, agent.settings.temperature, False),
-            )
-    elif pivot == "evidence":
+    if pivot == "evidence" and isinstance(agent.model, Server):
         agent.model.require_log_probs("an evidence pivot")
-    if pivot == "reflection" and reviewer is None:
-        raise InputError("only a local causal model writes reflections; choose another pivot")
-    return Retrier(speaker, reviewer, pivot or usual)
+    speaker = agent.speaker
+    return Retrier(speaker, speaker.reviewer(None, agent.settings.temperature, False), pivot or speaker.usual_pivot)

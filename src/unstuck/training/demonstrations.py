@@ -65,11 +65,15 @@ class Demonstrations:
         action, of_goal = advice.action, rng.random() < self.goal_share
         if of_goal and rng.random() < self.decoys:
             situation, action = self.coach.decoy(situation, action, rng)
-        context, span = prompter.prompt(situation, scoring=of_goal)
-        tail = prompter.candidate(action).ids if of_goal else prompter.reply(advice)
-        positions = range(*span) if of_goal else range(len(context), len(context) + len(tail))
+        if of_goal:
+            ids, span = prompter.explanation(situation, action)
+        else:
+            context = prompter.prompt(situation).ids
+            ids = context + prompter.reply(advice)
+            span = len(context), len(ids)
+        positions = range(*span)
         count = len(positions) if rng.random() < _WHOLE_SPAN else rng.randint(1, len(positions))
-        return Example(context + tail, rng.sample(positions, count), of_goal)
+        return Example(ids, rng.sample(positions, count), of_goal)
 
     def _episode(self, env: Env, task: Task, rng: Random) -> list[Moment]:
         moments = []

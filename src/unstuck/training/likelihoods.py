@@ -60,8 +60,8 @@ class Bound(Likelihood):
         return hide([*context, *reply, *rest], len(context), len(reply), seed)
 
     def goal(self, situation: Situation, action: str, seed: int) -> Masked:
-        context, (start, end) = self.prompter.prompt(situation, scoring=True)
-        return hide(context + self.prompter.candidate(action).ids, start, end - start, seed)
+        ids, (start, end) = self.prompter.explanation(situation, action)
+        return hide(ids, start, end - start, seed)
 
     def passes(self, network: Network, pieces: Sequence[Any], dtype: torch.dtype) -> MaskedBatch:
         return MaskedBatch(network, pieces, dtype)

@@ -24,7 +24,7 @@ SOURCES |= {"shard", *Launched.model_fields}
 class Trained(Launched):
     shard: bool | None = None
     """With several ranks, keep the master weights and the optimizer in shards (FSDP2). By default for pretrained
-    models without LoRA."""
+    models. Adapters, and a new model in sft, are never sharded."""
 
 
 class SftSettings(Trained, World):
@@ -72,6 +72,8 @@ class TrainSettings(Trained, Machine, World):
     method: Word = "r3l"
     """r3l, grpo, gspo, dapo, opmd, raft, reflect-grpo, critique-grpo or grpo-amplified."""
     steps: Count = 100
+    tokens: Count | None = None
+    """Stop sooner, once this many tokens have been generated. It gives methods equal budgets."""
     tasks: Annotated[int, Field(ge=1, le=65536)] | None = None
     """Tasks in a step: by default 16 for a model trained here from scratch; for any other 96, or 4 with no GPU."""
     group: Annotated[int, Field(ge=1, le=1024)] = 8

@@ -7,6 +7,7 @@ sampler is about to take the trainer's weights, so they need hold nothing else, 
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
+from math import ceil, inf
 from pathlib import Path
 from time import perf_counter
 
@@ -39,6 +40,7 @@ def run_steps(
     step = last_saved = trainer.optimizer.load(saved[-1]) if saved else 0
     for name in _LOGS * ranks.leads:
         rewrite_log(out / name, (line for line in read_log(out / name) if saved and line["step"] <= step))
+    generated = ranks.first(lambda: sum(line["tokens_generated"] for line in read_log(out / "metrics.jsonl")))
     progress(step, s.steps, "starting")
 
     def log(name: str, line: Record) -> None:
@@ -51,7 +53,8 @@ def run_steps(
 
     if held_out and not saved:
         watch(0)
-    while step < s.steps:
+    finished = False
+    while not finished:
         started = perf_counter()
         groups = trainer.explore(step, _tasks_at(tasks, step, trainer.tasks, s.seed))
         measured, explored = rollout_metrics(groups, ranks), perf_counter()
@@ -64,14 +67,16 @@ def run_steps(
         measured |= trainer.update(step, groups)
         measured["tokens_computed"] += measured["tokens_updated"]
         measured |= {"rollout_seconds": explored - started, "update_seconds": perf_counter() - explored}
-        step += 1
+        step, generated = step + 1, generated + measured["tokens_generated"]
+        finished = step == s.steps or generated >= (s.tokens or inf)
         log("metrics.jsonl", {"step": step} | measured)
         track(step, {"train": measured})
-        if held_out and (step % s.eval_every == 0 or step == s.steps):
+        if held_out and (step % s.eval_every == 0 or finished):
             watch(step)
-        if step % s.sync == 0 and step - last_saved >= s.save_every and step < s.steps:
+        if step % s.sync == 0 and step - last_saved >= s.save_every and not finished:
             trainer.optimizer.save(checkpoints, last_saved := step, _KEPT)
-        progress(step, s.steps, f"reward {measured['reward']:.2f}")
+        expected = min(s.steps, ceil(step * s.tokens / generated)) if s.tokens and generated else s.steps
+        progress(step, max(expected, step), f"reward {measured['reward']:.2f}")
 
 
 def _tasks_at(tasks: Sequence[Task], step: int, count: int, seed: int) -> list[Task]:

@@ -29,7 +29,6 @@ def train(
     """
     s = TrainSettings.of(settings | {"model": model})
     method = s.resolved_method()
-    require_tracker(s.track)
     if s.workers or s.ray:
         return launch(train, s, settings | {"model": model, "env": env}, progress)
     with joined() as ranks, open_env(env, s, training=True) as world:
@@ -47,8 +46,9 @@ def train(
         # Only where they differ from R3L's own, so that its runs keep their names.
         resolved |= {"pivot": trainer.pivot} if trainer.pivot != "reflection" else {}
         resolved |= {"goal_share": trainer.credit.goal_share} if trainer.credit.goal_share else {}
+        resolved |= {"tokens": s.tokens} if s.tokens else {}
         identity = {
-            "settings": s.model_dump(mode="json", exclude={*SOURCES, "save_every", "pivot", "goal_share"})
+            "settings": s.model_dump(mode="json", exclude={*SOURCES, "save_every", "pivot", "goal_share", "tokens"})
             | trainer.agent.settings.model_dump(mode="json", include=set(s.agent_names))
             | world.describe()
             | resolved,
@@ -73,6 +73,7 @@ def train(
 
 def resolve(env: Env, s: TrainSettings) -> tuple[str, Sequence[Task], str | None, Sequence[Task]]:
     """The training split and its tasks, then the same of the split on which training is watched, if there is one."""
+    require_tracker(s.track)
     split = s.split or env.training_split
     env.require_scores(tasks := tasks_of(env, split))
     watched = s.eval_split or env.validation_split

@@ -12,9 +12,7 @@ import torch
 from unstuck.agent.agent import Agent
 from unstuck.agent.episodes import MAX_STEPS
 from unstuck.agent.local import CausalSpeaker, DiffusionSpeaker
-from unstuck.agent.reflection import Reviewer
 from unstuck.agent.retries import Retrier
-from unstuck.agent.settings import Pivot
 from unstuck.envs.base import Env, Task
 from unstuck.errors import InputError
 from unstuck.models.causal import CausalModel
@@ -39,6 +37,7 @@ from unstuck.training.settings import EVAL_TASKS, TrainSettings
 
 _WIDTH = 1024  # episodes in play at once
 _GOAL_SHARE = 0.25
+_CRITIQUE_TEMPERATURE = 0.7
 _EVIDENCE_MASKS = 8  # a pivot needs only the largest fall, and all turns share their masks
 
 
@@ -50,15 +49,9 @@ class Trainer:
         network, small = model.network, model.network.traits.family == SCRATCH
         own: dict[str, Any] = s.agent_settings() | {"temperature": s.temperature, "masks": _EVIDENCE_MASKS}
         self.agent = Agent(model, "sample", questions=env.questions, **own)
-        speaker, explorer, reviewer = self.agent.speaker, self.method.explorer, None
+        speaker, explorer = self.agent.speaker, self.method.explorer
         if isinstance(speaker, CausalSpeaker):
             self.likelihood: Likelihood = Exact(speaker.prompter)
-            self.pivot: Pivot = s.pivot or "reflection"
-            if explorer != "bases":
-                temperature = 0.7 if explorer == "critique" else s.temperature
-                reviewer = Reviewer(
-                    speaker.model, speaker.prompter, s.reflection_tokens, temperature, s.fresh_reflection
-                )
         else:
             assert isinstance(speaker, DiffusionSpeaker)
             if s.pivot == "reflection" or explorer in ("reflect-restart", "critique"):
@@ -67,7 +60,12 @@ class Trainer:
                 )
             if s.sync > 1:
                 raise InputError("a diffusion model samples from the trainer's own weights, so sync must be 1")
-            self.likelihood, self.pivot = Bound(speaker.prompter), s.pivot or "evidence"
+            self.likelihood = Bound(speaker.prompter)
+        self.pivot = s.pivot or speaker.usual_pivot
+        temperature = _CRITIQUE_TEMPERATURE if explorer == "critique" else s.temperature
+        reviewer = (
+            None if explorer == "bases" else speaker.reviewer(s.reflection_tokens, temperature, s.fresh_reflection)
+        )
         retrier = Retrier(speaker, reviewer, self.pivot if explorer == "reflect-retry" else "start")
         max_steps, policy = s.max_steps or env.step_limit or MAX_STEPS, self.agent.decide_all
         self.explorer = Explorer(env, policy, retrier, self.method, s.group, max_steps, s.check_reward, _WIDTH)
