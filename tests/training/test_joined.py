@@ -1,5 +1,6 @@
 """Where the two methods meet: pivots from the reverse score, RL of a diffusion model, and retries at test time."""
 
+from collections import Counter
 from itertools import combinations
 from math import comb
 from pathlib import Path
@@ -13,6 +14,7 @@ from unstuck import Agent, InputError, evaluate, load_model, make_env, train
 from unstuck.agent.decision import Decision
 from unstuck.agent.episodes import EXPERT_POLICY, Episode, Script, play
 from unstuck.agent.retries import Retrier
+from unstuck.evaluation.metrics import retry_turns
 from unstuck.models.masked import MaskedBatch
 from unstuck.runs.folder import read_log
 from unstuck.training.likelihoods import hide
@@ -88,6 +90,32 @@ def test_an_update_raises_the_bound_of_what_was_rewarded():
     groups = trainer.explore(0, env.tasks("train")[:3])
     first, second = (trainer.update(0, groups)["loss"] for _ in range(2))
     assert second < first
+
+
+@pytest.mark.parametrize("model", ["starter-causal", "starter-diffusion"])
+def test_the_penalty_falls_on_each_repeat_once_and_leaves_other_turns_as_they_were(model):
+    env, settings = make_env(protocol="agentboard"), {"max_steps": 12, "goal_share": 0}
+    plain, strict = (
+        Trainer(load_model(model, device="cpu"), env, TrainSettings.of(settings | more), torch.float32)
+        for more in ({}, {"repeat_penalty": 7})
+    )
+    penalized = 0
+    for group in plain.explore(0, env.tasks("train")[:4]):
+        before, after = (
+            Counter((repr(turn), one.advantage) for one in trainer.credit.trajectories(group) for turn in one.turns)
+            for trainer in (plain, strict)
+        )
+        repeats = sum(
+            turn >= episode.own_turn
+            for attempt in group
+            for episode in attempt.episodes
+            for retry in retry_turns(decision.action for decision in episode.decisions)
+            for turn in retry
+        )
+        assert [advantage for _, advantage in (after - before).elements()] == [-7] * repeats
+        assert {turn for turn, _ in before - after} <= {turn for turn, _ in after - before}
+        penalized += repeats
+    assert penalized > 3
 
 
 @pytest.mark.parametrize(("family", "more"), [("Dream", {"method": "grpo"}), ("modernbert", {"lora": 2})])

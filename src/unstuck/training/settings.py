@@ -119,6 +119,9 @@ class TrainSettings(Trained, Machine, World):
     goal_share: Share | None = None
     """The share of successes that also teach the goal, so that reverse scoring survives. By default 0.25 for a
     diffusion model or an evidence pivot, and otherwise 0."""
+    repeat_penalty: Weight = 0.0
+    """Above 0, a turn that counts as a retry in the retry rate gets minus this as its advantage, however its episode
+    ends. Only for worlds in which repeating an action is never right."""
     reflection_tokens: Count | None = None
     """The longest reflection: by default a fifth of the context, up to 4,096."""
     fresh_reflection: bool = False

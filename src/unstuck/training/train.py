@@ -15,6 +15,8 @@ from unstuck.runs.ranks import joined
 from unstuck.runs.tracking import require_tracker, tracking
 from unstuck.training.settings import EVAL_TASKS, SOURCES, TrainSettings
 
+_BEYOND_R3L = ("pivot", "goal_share", "tokens", "repeat_penalty")
+
 
 def train(
     model: str | Path = "starter-causal",
@@ -46,9 +48,9 @@ def train(
         # Only where they differ from R3L's own, so that its runs keep their names.
         resolved |= {"pivot": trainer.pivot} if trainer.pivot != "reflection" else {}
         resolved |= {"goal_share": trainer.credit.goal_share} if trainer.credit.goal_share else {}
-        resolved |= {"tokens": s.tokens} if s.tokens else {}
+        resolved |= s.model_dump(include={"tokens", "repeat_penalty"}, exclude_defaults=True)
         identity = {
-            "settings": s.model_dump(mode="json", exclude={*SOURCES, "save_every", "pivot", "goal_share", "tokens"})
+            "settings": s.model_dump(mode="json", exclude={*SOURCES, "save_every", *_BEYOND_R3L})
             | trainer.agent.settings.model_dump(mode="json", include=set(s.agent_names))
             | world.describe()
             | resolved,

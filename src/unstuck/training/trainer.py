@@ -71,7 +71,7 @@ class Trainer:
         self.explorer = Explorer(env, policy, retrier, self.method, s.group, max_steps, s.check_reward, _WIDTH)
         scores_goals = self.pivot == "evidence" or not network.traits.causal
         goal_share = _GOAL_SHARE * scores_goals if s.goal_share is None else s.goal_share
-        self.credit = Credit(self.likelihood, speaker.settings, self.method, s.alpha, s.top, s.free_tokens, goal_share)
+        self.credit = Credit(self.likelihood, self.method, s, speaker.settings.reply_tokens, goal_share)
 
         sharded_in = dtype if should_shard(s.shard, ranks, not s.lora, small) else None
         self.reference = _frozen(network, sharded_in) if self.method.kl else None
