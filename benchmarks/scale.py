@@ -5,14 +5,12 @@ imports. Each environment gets a causal model of its own from the larger `sft`, 
 """
 
 import argparse
-import os
 import subprocess
 import sys
 from contextlib import closing
 from pathlib import Path
 from random import Random
 from tempfile import TemporaryDirectory
-from time import perf_counter
 
 import unstuck
 from benchmarks import hardware, seconds
@@ -22,22 +20,20 @@ SIZES = (1, 10)
 FUNCTIONS = {"eval": "evaluate", "train": "train", "sft": "sft", "diagnose": "diagnose", "report": "report"}
 
 
+# A child counts its parent's memory as its own, so a small process stands between.
+STOPWATCH = """
+import resource, subprocess, sys, time
+started = time.perf_counter()
+subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True)
+peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
+print(f"{time.perf_counter() - started:.1f} s, {peak / 1e3:,.0f} MB", end="")
+"""
+
+
 def command(name, *words, typed="", **settings):
     flags = [f"--{key.replace('_', '-')}={value}" for key, value in settings.items()]
-    started = perf_counter()
-    child = subprocess.Popen(
-        [sys.executable, "-m", "unstuck", name, *map(str, words), *flags],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.DEVNULL,
-        text=True,
-    )
-    with child.stdin:
-        child.stdin.write(typed)
-    _, status, usage = os.wait4(child.pid, 0)
-    child.returncode = os.waitstatus_to_exitcode(status)
-    if child.returncode:
-        raise SystemExit(f"{' '.join(child.args)} failed")
-    return f"{perf_counter() - started:.1f} s, {usage.ru_maxrss / 1e3:,.0f} MB"
+    whole = [sys.executable, "-c", STOPWATCH, sys.executable, "-m", "unstuck", name, *map(str, words), *flags]
+    return subprocess.run(whole, input=typed, stdout=subprocess.PIPE, text=True, check=True).stdout
 
 
 def row(title, name, folder, job):

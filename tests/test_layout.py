@@ -4,7 +4,20 @@ import sys
 from pathlib import Path
 
 SOURCE = Path(__file__).parents[1] / "src/unstuck"
-LAYERS = ["cli", "analysis", "training", "evaluation", "runs", "agent", "models", "envs", "settings", "seeds", "errors"]
+LAYERS = [
+    "cli",
+    "analysis",
+    "training",
+    "evaluation",
+    "runs",
+    "agent",
+    "models",
+    "envs",
+    "settings",
+    "seeds",
+    "garbage",
+    "errors",
+]
 
 
 def test_imports_point_down():

@@ -6,6 +6,8 @@ Names are imported on first use, so that `import unstuck` loads no torch.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from unstuck.garbage import no_collection
+
 if TYPE_CHECKING:
     from unstuck.agent.agent import Agent as Agent
     from unstuck.analysis.diagnose import diagnose as diagnose
@@ -44,4 +46,5 @@ __all__ = list(_HOMES)
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'unstuck' has no attribute {name!r}")
-    return getattr(import_module(f"unstuck.{_HOMES[name]}"), name)
+    with no_collection():
+        return getattr(import_module(f"unstuck.{_HOMES[name]}"), name)

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
+from unstuck.garbage import no_collection
 from unstuck.models import locate
 from unstuck.models.server import Server, is_url
 from unstuck.settings import Machine, Serving
@@ -21,7 +22,8 @@ def open_model(model: ModelLike, machine: Machine, serving: Serving) -> "Model |
     folder = locate.locate(model)
 
     # torch takes seconds to import, so everything that can be refused without it has been.
-    from unstuck.models.load import load_model
+    with no_collection():
+        from unstuck.models.load import load_model
 
     return load_model(folder, dtype=machine.dtype, device=machine.device)
 

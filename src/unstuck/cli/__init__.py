@@ -1,5 +1,7 @@
 """The `unstuck` command: parse flags, call the library, show progress. Nothing here imports torch up front."""
 
+import atexit
+import gc
 import sys
 import tomllib
 from collections.abc import Sequence
@@ -119,6 +121,7 @@ def report(*runs: Path, flags: Annotated[ReportSettings | None, Flags] = None, c
 def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, TextIOWrapper):  # a finished run must not fail at printing ±
         sys.stdout.reconfigure(errors="replace")
+    atexit.register(gc.freeze)  # a last collection would search all of torch's objects, for a second
     try:
         return int(app(argv, exit_on_error=False, print_error=False) or 0)
     except CycloptsError as error:

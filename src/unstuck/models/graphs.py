@@ -4,15 +4,14 @@ A graph fixes addresses and shapes. So a step reads its tokens, positions and of
 they are, and rows are padded to a power of two. The rows' lengths are data, which a graph does not fix.
 """
 
-import gc
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from unstuck.garbage import no_collection
 from unstuck.models import fused
 from unstuck.models.decoder import Attend
 from unstuck.models.fused import Spans
@@ -42,9 +41,10 @@ class Graphs:
                 step()  # compiling and a library's first call cannot be captured
             torch.cuda.current_stream().wait_stream(stream)
             memory = None if self._first is None else self._first.pool()
-            # Under "global", a call from NCCL's watchdog thread would end the capture.
+            # Under "global", a call from NCCL's watchdog thread would end the capture. So would the
+            # collector, by destroying an old graph or unloading a kernel.
             with (
-                _no_collection(),
+                no_collection(),
                 torch.cuda.graph(graph, pool=memory, stream=stream, capture_error_mode="thread_local"),
             ):
                 result = step()
@@ -55,18 +55,6 @@ class Graphs:
             return result
 
         return replay
-
-
-@contextmanager
-def _no_collection() -> Iterator[None]:
-    """Destroying an old graph, or unloading a kernel, during a capture invalidates it. torch does not prevent that."""
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if collecting:
-            gc.enable()
 
 
 @cache

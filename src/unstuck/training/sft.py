@@ -8,6 +8,7 @@ from typing import Any
 from unstuck.envs import EnvLike, data_version, open_env, tasks_of
 from unstuck.envs.base import Env, Task
 from unstuck.errors import CrashError, InputError
+from unstuck.garbage import no_collection
 from unstuck.models import locate
 from unstuck.runs.folder import default_folder, open_run
 from unstuck.runs.launch import Progress, for_the_leader, launch
@@ -30,9 +31,10 @@ def sft(*, env: EnvLike | None = None, progress: Progress | None = None, **setti
         source = None if s.model is None else locate.locate(s.model)
 
         # torch takes seconds to import, so everything that can be refused without it has been.
-        from unstuck.models.load import load_model
-        from unstuck.training.courses import CausalCourse, DiffusionCourse
-        from unstuck.training.rounds import clean, run_rounds
+        with no_collection():
+            from unstuck.models.load import load_model
+            from unstuck.training.courses import CausalCourse, DiffusionCourse
+            from unstuck.training.rounds import clean, run_rounds
 
         start = None if source is None else load_model(source, dtype="float32", device=s.device)
         causal = start.network.traits.causal if start else s.kind == "causal"

@@ -8,6 +8,7 @@ from typing import Any
 from unstuck.envs import EnvLike, data_version, open_env, tasks_of
 from unstuck.envs.base import Env, Task
 from unstuck.errors import InputError
+from unstuck.garbage import no_collection
 from unstuck.models import locate
 from unstuck.runs.folder import Record, default_folder, open_run, read_log, write_json
 from unstuck.runs.launch import Progress, for_the_leader, launch
@@ -38,8 +39,9 @@ def train(
         source = locate.locate(s.model)
 
         # torch takes seconds to import, so everything that can be refused without it has been.
-        from unstuck.training.steps import run_steps
-        from unstuck.training.trainer import Trainer
+        with no_collection():
+            from unstuck.training.steps import run_steps
+            from unstuck.training.trainer import Trainer
 
         trainer = Trainer.load(source, world, s, ranks)
         held_out = list(held_out[: trainer.eval_tasks])
