@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from unstuck.training.sft import sft as sft
     from unstuck.training.train import train as train
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _HOMES = {
     "Agent": "agent.agent",

@@ -26,16 +26,17 @@ COMMAND = [
 
 
 def episodes(folder):
-    """By key, without what rounding and the clock may change."""
+    """By key, without what rounding, the clock and the batch may change."""
     records = list(read_log(Path(folder) / "episodes.jsonl"))
     for turn in (turn for record in records for turn in record["turns"]):
-        del turn["cost"]["seconds"], turn["probabilities"], turn["scores"]
+        del turn["cost"]["seconds"], turn["cost"]["proposal_tokens"], turn["probabilities"], turn["scores"]
     return sorted(records, key=lambda record: (record["select"], record["seed"], record["task"]))
 
 
 def rates(folder):
     summary = json.loads((Path(folder) / "summary.json").read_text())
-    return [result | {"seconds_per_decision": None} for result in summary["results"]], summary["differences"]
+    costs = dict.fromkeys(["seconds_per_decision", "tokens_per_decision"])
+    return [result | costs for result in summary["results"]], summary["differences"]
 
 
 @pytest.fixture(scope="module")

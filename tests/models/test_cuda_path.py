@@ -132,7 +132,7 @@ def test_tree_gradients_are_stock(tree_tokens, graph_tokens, monkeypatch):
 
 def test_bfloat16_weights_add_to_float32_gradients(monkeypatch):
     use_cuda_path(monkeypatch)
-    monkeypatch.setattr("unstuck.models.lean._ROWS", 100)
+    monkeypatch.setattr("unstuck.models.linear._ROWS", 100)
     stock, model = causal_model(dtype=torch.bfloat16)
     torch.cat([stock_log_probs(stock.float(), *branch) for branch in forks()]).sum().backward()
     for weight in model.network.module.parameters():

@@ -63,6 +63,16 @@ def test_a_reply_depends_on_neither_neighbours_nor_pass_size(tiny, cache, monkey
     assert together[0][0] == together[0][3] != together[0][1]
 
 
+@torch.no_grad()
+def test_equal_prompts_are_computed_once_and_share_the_cost(tiny):
+    (long, other), sampling = prompts(60, 7), Sampling(max_new_tokens=4, temperature=0.7, stop=False)
+    batch, seeds = [long, other, long, long], [[1, 2], [3], [4], [5, 6, 7]]
+    together = sample(tiny.model.network, batch, seeds, sampling)
+    alone = [sample(tiny.model.network, [prompt], [own], sampling)[0] for prompt, own in zip(batch, seeds, strict=True)]
+    assert [one.replies for one in together] == [one.replies for one in alone]
+    assert sum(one.tokens for one in together) <= sum(one.tokens for one in alone) - 2 * len(long)
+
+
 def test_the_portable_kernel_gives_the_same_replies(tiny, monkeypatch):
     settings = {"max_new_tokens": 12, "block": 4, "temperature": 1.0}
     expected = tiny.model.generate(prompts(5, 30, 30), **settings)

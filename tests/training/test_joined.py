@@ -16,6 +16,7 @@ from unstuck.agent.episodes import EXPERT_POLICY, Episode, Script, play
 from unstuck.agent.retries import Retrier
 from unstuck.evaluation.metrics import retry_turns
 from unstuck.models.masked import MaskedBatch
+from unstuck.models.network import Rows
 from unstuck.runs.folder import read_log
 from unstuck.training.likelihoods import hide
 from unstuck.training.losses import Objective, Trajectory
@@ -59,6 +60,30 @@ def test_the_mean_of_the_masked_loss_is_the_bound_over_all_masks():
     objective = Objective([Trajectory([hide(ids, 3, 3, seed)], 1.0) for seed in range(4000)], METHODS["r3l"], "cpu")
     log_probs = MaskedBatch(model.network, objective.branches).backward(objective)
     assert -float(objective(torch.arange(len(log_probs)), log_probs)) == pytest.approx(exact, rel=0.01)
+
+
+def test_equal_masked_rows_go_through_once_and_give_the_gradient_of_stock_layers_row_by_row():
+    write_checkpoint("model", "llada")
+    network = load_model("model", device="cpu").network
+    rows = [hide([9, 20, 31, 42, last], 2, 3, seed) for last in (53, 64) for seed in range(12)]
+    weights, batch = torch.arange(sum(len(row.positions) for row in rows)).sin(), MaskedBatch(network, rows)
+    assert batch.tokens <= 2 * 7 * 5  # three tokens have seven masks
+    found = batch.backward(lambda numbers, own: (own * weights[numbers]).sum())
+    ours = [weight.grad.clone() for weight in network.module.parameters()]
+
+    network.module.zero_grad()
+    for layer in network.module.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.__class__ = torch.nn.Linear
+    plain = []
+    for ids, hidden, _ in rows:
+        shown = [network.traits.mask_id if i in hidden else token for i, token in enumerate(ids)]
+        table = network.head(network.hidden(Rows.of([shown], network.device))[0]).log_softmax(-1)
+        plain += [table[i, ids[i]] for i in hidden]
+    (torch.stack(plain) @ weights).backward()
+    torch.testing.assert_close(found, torch.stack(plain).detach(), atol=1e-4, rtol=1e-4)
+    for own, weight in zip(ours, network.module.parameters(), strict=True):
+        torch.testing.assert_close(own, weight.grad, atol=1e-3, rtol=1e-3)
 
 
 def test_a_diffusion_base_and_its_retry_share_their_masks_and_successes_teach_the_goal():

@@ -89,7 +89,7 @@ def test_tree_gradients_equal_those_of_one_sequence_at_a_time(seed, name):
 
 @pytest.mark.parametrize("kind", ["qwen2", "qwen3"])  # with biases; with a tied head
 def test_bfloat16_arithmetic_gives_nearly_the_same_gradient_for_every_weight(kind, monkeypatch):
-    monkeypatch.setattr("unstuck.models.lean._ROWS", 100)
+    monkeypatch.setattr("unstuck.models.linear._ROWS", 100)
     monkeypatch.setattr("unstuck.models.attention._WORTH_A_KERNEL", 10_000)
     write_causal("model", kind)
     network, branches = load_model("model").network, [turn for one in random_batch(0) for turn in one.turns]

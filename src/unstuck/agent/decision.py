@@ -9,7 +9,7 @@ Fault = Literal["bad format", "cut off", "out of context"]
 @dataclass(frozen=True)
 class Cost:
     proposal_tokens: int = 0
-    """Tokens that went through the model for sampling."""
+    """Tokens that went through the model for sampling. Decisions with equal prompts share them."""
     scoring_tokens: int = 0
     seconds: float = 0.0
     """An equal share of the time that its batch of decisions took."""

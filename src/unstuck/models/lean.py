@@ -8,11 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear, silu
+from torch.nn.functional import silu
 
 from unstuck.models.fused import fuse
-
-_ROWS = 8192
 
 
 def make_lean(module: nn.Module) -> None:
@@ -28,12 +26,6 @@ def pick(logits: Tensor, targets: Tensor, temperatures: Tensor) -> Tensor:
     """The log-probability of each row's target, in float32."""
     picked: Tensor = _Pick.apply(logits, targets, temperatures)
     return picked
-
-
-def narrow_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """A linear layer in x's dtype. Autocast would keep a narrow copy of every weight."""
-    product: Tensor = _Product.apply(x, weight)
-    return product if bias is None else product + bias.to(x.dtype)
 
 
 def _norm(layer: Any, x: Tensor) -> Any:
@@ -79,27 +71,6 @@ class _Norm(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor) -> Any:
         (gradient,), saved = gradients, (tensor.detach() for tensor in ctx.saved_tensors)
         return *fuse(_normed_back, gradient.device, gradient.dtype)(gradient, *saved), None, None
-
-
-class _Product(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(x if weight.requires_grad else None, weight)
-        return linear(x, weight.to(x.dtype))
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> Any:
-        (x, weight), (gradient,) = ctx.saved_tensors, gradients
-        below = gradient @ weight.to(gradient.dtype)
-        if x is None:
-            return below, None
-        x, by_output = x.flatten(0, -2), gradient.flatten(0, -2).T
-        if weight.grad is None or len(weight) <= _ROWS:
-            return below, by_output @ x
-        # A head's whole gradient would be the largest thing in memory, so it is added a few rows at a time.
-        for total, part in zip(weight.grad.split(_ROWS), by_output.split(_ROWS), strict=True):
-            total.add_(part @ x)
-        return below, None
 
 
 class _Gate(torch.autograd.Function):

@@ -4,12 +4,13 @@ torch's default route is up to 2.4 times slower in float32 on AMD processors, an
 every call, which is most of the time of a product with few rows.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
-from unstuck.models.lean import narrow_product
-
 _LARGEST_PACKED = 500_000_000  # parameters of a model; packed weights are a second copy
+_ROWS = 8192
 
 
 def has_fast_bfloat16(device: torch.device) -> bool:
@@ -29,10 +30,39 @@ class Linear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         device = input.device.type
         if torch.is_autocast_enabled(device):
-            return narrow_product(input.to(torch.get_autocast_dtype(device)), self.weight, self.bias)
-        if torch.is_grad_enabled() or not _on_onednn(self.weight):
+            input = input.to(torch.get_autocast_dtype(device))
+        elif not _on_onednn(self.weight):
             return super().forward(input)
-        return _product(input, self.weight, self.bias)
+        elif not torch.is_grad_enabled():
+            return _product(input, self.weight, self.bias)
+        product: Tensor = _apply(input, self.weight)
+        return product if self.bias is None else product + self.bias.to(input.dtype)
+
+
+class _Trained(torch.autograd.Function):
+    """A product in x's dtype. Autocast would keep a narrow copy of every weight."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(x if weight.requires_grad else None, weight)
+        return _times(x, weight.to(x.dtype).T)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Any:
+        (x, weight), (gradient,) = ctx.saved_tensors, gradients
+        below = _times(gradient, weight.to(gradient.dtype))
+        if x is None:
+            return below, None
+        x, by_output = x.flatten(0, -2).contiguous(), gradient.flatten(0, -2).T
+        if weight.grad is None or len(weight) <= _ROWS:
+            return below, _times(by_output, x)
+        # A head's whole gradient would be the largest thing in memory, so it is added a few rows at a time.
+        for total, part in zip(weight.grad.split(_ROWS), by_output.split(_ROWS), strict=True):
+            total.add_(_times(part, x))
+        return below, None
+
+
+_apply: Any = _Trained.apply
 
 
 class Matrix:
@@ -55,6 +85,11 @@ def speed_up(module: nn.Module) -> None:
 
 def _on_onednn(weight: Tensor) -> bool:
     return weight.is_cpu and weight.dtype in _ONEDNN_TYPES
+
+
+def _times(left: Tensor, right: Tensor) -> Tensor:
+    """In bfloat16, torch takes oneDNN by itself."""
+    return _product(left, right.T, None) if right.dtype == torch.float32 and _on_onednn(right) else left @ right
 
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

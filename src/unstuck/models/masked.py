@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import partial
-from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -26,9 +25,13 @@ class Masked(NamedTuple):
 
 class MaskedBatch:
     def __init__(self, network: Network, rows: Sequence[Masked], dtype: torch.dtype = torch.float32) -> None:
-        self.network, self.rows, self.dtype = network, rows, dtype
-        self.tokens = sum(len(row.ids) for row in rows)
-        self._starts = list(accumulate((len(row.positions) for row in rows), initial=0))
+        self.network, self.dtype, self._count = network, dtype, 0
+        # A group's episodes often agree, and share their masks. Each distinct row goes through the model once.
+        self._cells: dict[tuple[tuple[int, ...], frozenset[int]], list[tuple[int, int]]] = {}
+        for ids, positions, _ in rows:
+            self._cells.setdefault((tuple(ids), frozenset(positions)), []).extend(enumerate(positions, self._count))
+            self._count += len(positions)
+        self.tokens = sum(len(ids) for ids, _ in self._cells)
 
     @torch.no_grad()
     def log_probs(self) -> Tensor:
@@ -42,12 +45,10 @@ class MaskedBatch:
 
     def _walk(self, loss: Loss | None) -> Tensor:
         network, device = self.network, self.network.device
-        found = torch.zeros(self._starts[-1], device=device)
-        for part in network.batches([len(row.ids) for row in self.rows]):
-            rows = Rows.of([self.rows[i].ids for i in part], device)
-            cells = [
-                (r, c, n) for r, i in enumerate(part) for n, c in enumerate(self.rows[i].positions, self._starts[i])
-            ]
+        found, distinct = torch.zeros(self._count, device=device), list(self._cells)
+        for part in network.batches([len(ids) for ids, _ in distinct]):
+            rows = Rows.of([distinct[i][0] for i in part], device)
+            cells = [(r, c, n) for r, i in enumerate(part) for n, c in self._cells[distinct[i]]]
             row, column, numbers = torch.tensor(cells, device=device).T
             targets = rows.ids[row, column]
             rows.ids[row, column] = network.traits.mask_id

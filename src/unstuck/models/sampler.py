@@ -8,7 +8,7 @@ What the first pass of a block computes, and what its later passes do, depends o
     dual     the whole canvas; the block
     frozen   the reply, against the prompt's keys from one pass at the very start; the block
 
-All but `none` are approximations. Two savings are exact: samples of one prompt share a pass for as long as their
+All but `none` are approximations. Two savings are exact: samples of equal prompts share a pass for as long as their
 canvases are equal, and a sample leaves the batch once its reply has ended. A sample's random numbers depend on its
 own seed alone.
 """
@@ -16,6 +16,7 @@ own seed alone.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from typing import Literal, get_args
 
 import numpy as np
@@ -68,9 +69,19 @@ def sample(
     complete: Callable[[list[int]], bool] | None = None,
 ) -> list[Samples]:
     """One reply for each of a prompt's seeds. `complete` may end a reply early, given its settled first tokens."""
-    for prompt in prompts:
+    askers: dict[tuple[int, ...], list[int]] = {}
+    for i, prompt in enumerate(prompts):
         network.check(prompt, sampling.max_new_tokens)
-    return network.squeeze.run("sampling", partial(_sample, network, prompts, seeds, sampling, complete))
+        askers.setdefault(tuple(prompt), []).append(i)
+    pooled = [[seed for i in own for seed in seeds[i]] for own in askers.values()]
+    work = partial(_sample, network, list(askers), pooled, sampling, complete, max(map(len, seeds), default=1))
+    drawn = network.squeeze.run("sampling", work)
+
+    results: dict[int, Samples] = {}
+    for own, samples in zip(askers.values(), drawn, strict=True):
+        replies, (each, extra) = iter(samples.replies), divmod(samples.tokens, len(own))
+        results |= {i: Samples(list(islice(replies, len(seeds[i]))), each + (n < extra)) for n, i in enumerate(own)}
+    return [results[i] for i in range(len(prompts))]
 
 
 def _sample(
@@ -79,6 +90,7 @@ def _sample(
     seeds: Sequence[Sequence[int]],
     sampling: Sampling,
     complete: Callable[[list[int]], bool] | None,
+    together: int,
 ) -> list[Samples]:
     length, room = sampling.max_new_tokens, network.squeeze.less(network.pass_tokens)
     mode = sampling.cache if network.shares else "none"
@@ -88,12 +100,13 @@ def _sample(
             return prompt + length * (samples + 1)
         return (prompt + length) * samples
 
-    # Samples that would not fit one pass are split up, unless they share their prompt's keys and memory has held.
+    # Samples that would not fit one pass are split up. Where they share their prompt's keys and memory has held, as
+    # many as one decision draws stay `together`.
     jobs: list[tuple[int, Sequence[int]]] = []
     for i, (prompt, own) in enumerate(zip(prompts, seeds, strict=True)):
         shared = size(len(prompt), 2) < 2 * size(len(prompt), 1)
         fitting = room // (length if shared else size(len(prompt), 1))
-        most = max(len(own) if shared and not network.squeeze.halvings else fitting, 1)
+        most = max(together if shared and not network.squeeze.halvings else 1, fitting, 1)
         jobs += [(i, own[start : start + most]) for start in range(0, len(own), most)]
 
     done: dict[int, Samples] = {}
