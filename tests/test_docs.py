@@ -1,10 +1,12 @@
 import re
 import shlex
+import tomllib
 from pathlib import Path
 
 import pytest
 
 from unstuck.cli import app
+from unstuck.training.settings import SftSettings, TrainSettings
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -26,6 +28,14 @@ def test_each_command_parses_and_names_recipes_that_exist():
     for words in COMMANDS:
         app.parse_args(words, exit_on_error=False, print_error=False)
         assert all((ROOT / word).exists() for word in words if word.startswith("recipes/"))
+
+
+@pytest.mark.parametrize("recipe", sorted(ROOT.glob("recipes/*.toml")), ids=lambda recipe: recipe.stem)
+def test_each_of_our_own_recipes_suits_the_command_in_its_first_line(recipe):
+    text = recipe.read_text("utf-8")
+    command = re.search(rf"unstuck (\w+) --config recipes/{recipe.name}", text.partition("\n")[0])[1]
+    values = tomllib.loads(text)
+    assert {"sft": SftSettings, "train": TrainSettings}[command].of(values).steps == values["steps"]
 
 
 @pytest.mark.parametrize("name", EXAMPLES)

@@ -98,8 +98,13 @@ def _cut(run: Run) -> list[str]:
 
 
 def _changes(training: Run) -> list[str]:
-    papers = {"lora": None, "tasks": 96, "group": 8, "lr": 1e-6, "alpha": 3.0, "sync": 1, "pivot": None}
-    return [f"--{key} {own}" for key, value in papers.items() if (own := training.settings.get(key)) != value]
+    papers = {"lora": None, "tasks": 96, "group": 8, "lr": 1e-6, "alpha": 3.0, "sync": 1}
+    papers |= {"pivot": None, "repeat_penalty": None}
+    return [
+        f"--{key.replace('_', '-')} {own}"
+        for key, value in papers.items()
+        if (own := training.settings.get(key)) != value
+    ]
 
 
 def _rewards(rows: Sequence[Sequence[Cell]]) -> Table | None:

@@ -79,7 +79,8 @@ class TrainSettings(Trained, Machine, World):
     group: Annotated[int, Field(ge=1, le=1024)] = 8
     """The budget of episodes for a task. R3L spends half of it on bases."""
     lr: Positive | None = None
-    """By default 5e-4 for a model trained here from scratch and 1e-6 for any other; ten times that with LoRA."""
+    """By default 1e-6; for a model trained here from scratch 5e-4 if causal and 1e-4 if not. Ten times that with
+    LoRA."""
     lora: Annotated[int, Field(ge=1, le=1024)] | None = None
     """Train LoRA adapters of this rank, in place of the full weights."""
     seed: int = 0

@@ -79,7 +79,8 @@ class Trainer:
         self.optimizer = Optimizer(
             network.module, muon=False, beta2=0.999, weight_decay=0.01, ranks=ranks, sharded_in=sharded_in
         )
-        self.lr = s.lr or (5e-4 if small else 1e-6) * (10 if s.lora else 1)
+        # The masked bound's gradient is noisy, and at a causal model's rate it undoes more than it teaches.
+        self.lr = s.lr or (1e-6 if not small else 5e-4 if network.traits.causal else 1e-4) * (10 if s.lora else 1)
         # The paper's sizes are beyond a large model that has no GPU.
         tasks, eval_tasks = (
             (16, EVAL_TASKS) if small else (96, EVAL_TASKS) if network.device.type == "cuda" else (4, 20)
