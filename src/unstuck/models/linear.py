@@ -31,7 +31,7 @@ class Linear(nn.Linear):
         device = input.device.type
         if torch.is_autocast_enabled(device):
             input = input.to(torch.get_autocast_dtype(device))
-        elif not _on_onednn(self.weight):
+        elif not (_on_onednn(self.weight) and input.ndim > 1 and input.numel()):
             return super().forward(input)
         elif not torch.is_grad_enabled():
             return _product(input, self.weight, self.bias)
