@@ -49,4 +49,4 @@ def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\(([\w./-]+)(?:#([^)]+))?\)", page.read_text("utf-8")):
         assert (page.parent / target).exists()
         headings = anchor and re.findall(r"^#+ (.*)", (page.parent / target).read_text("utf-8"), re.MULTILINE)
-        assert not anchor or anchor in [heading.lower().replace(" ", "-").replace("`", "") for heading in headings]
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", one).lower().replace(" ", "-") for one in headings]
