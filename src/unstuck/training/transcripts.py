@@ -5,14 +5,15 @@ from hashlib import sha256
 from pathlib import Path
 
 from unstuck.envs import briefings
-from unstuck.envs.base import NO_ACTION, Briefing, Env, Situation, Step, Task, Turn, in_play
+from unstuck.envs.base import NO_ACTION, Briefing, Env, Situation, Snapshotted, Step, Task, Turn
 from unstuck.envs.tables import Row, read_rows
 from unstuck.errors import InputError
 
 
-class Transcripts(Env):
+class Transcripts(Snapshotted[tuple[int, int]]):
+    """A snapshot is the number of the episode, and of its turn."""
+
     default_split = "train"
-    _place: tuple[int, int] | None = None  # the episode, and its turn
 
     def __init__(self, path: Path, briefer: Env | None) -> None:
         """`briefer` gives the rules under which the model will be asked to play."""
@@ -20,12 +21,12 @@ class Transcripts(Env):
         rows = [row for row in read_rows(path, [["goal"], ["turns"]]) if _succeeded(row)]
         if not rows:
             raise InputError(f"no episode in {path} succeeded, so there is nothing to learn from")
-        self._episodes = [(row.text(row.get(["opening"]) or ""), _turns(row)) for row in rows]
+        self._recorded = [(row.text(row.get(["opening"]) or ""), _turns(row)) for row in rows]
         self._tasks = [
             Task(str(i), row.text(row.need(["goal"])), row.text(row.get(["kind"]) or ""), digest=_digest(episode))
-            for i, (row, episode) in enumerate(zip(rows, self._episodes, strict=True))
+            for i, (row, episode) in enumerate(zip(rows, self._recorded, strict=True))
         ]
-        self.step_limit = max(len(turns) for _, turns in self._episodes)
+        self.step_limit = max(len(turns) for _, turns in self._recorded)
         self.questions = briefer is not None and briefer.questions
         self._briefings = (
             {} if briefer is None else briefings(briefer, briefer.training_split, {one.kind for one in self._tasks})
@@ -35,23 +36,17 @@ class Transcripts(Env):
         return self._tasks
 
     def reset(self, task: Task) -> Step:
-        self._place = int(task.id), 0
-        return Step(self._episodes[int(task.id)][0])
+        self._episode = int(task.id), 0
+        return Step(self._recorded[int(task.id)][0])
 
     def step(self, action: str) -> Step:
         (episode, number), turn = self.snapshot(), self._turn()
-        self._place = episode, number + 1
-        over = number + 1 == len(self._episodes[episode][1])
+        self._episode = episode, number + 1
+        over = number + 1 == len(self._recorded[episode][1])
         return Step(turn.observation, float(over), success=over, terminated=over)
 
     def actions(self) -> list[str]:
         return list(self._turn().choices)
-
-    def snapshot(self) -> tuple[int, int]:
-        return in_play(self._place)
-
-    def restore(self, saved: tuple[int, int]) -> None:
-        self._place = saved
 
     def expert(self, situation: Situation) -> tuple[str, str]:
         return self._turn().thought, self._turn().action
@@ -61,7 +56,7 @@ class Transcripts(Env):
 
     def _turn(self) -> Turn:
         episode, number = self.snapshot()
-        return self._episodes[episode][1][number]
+        return self._recorded[episode][1][number]
 
 
 def _succeeded(row: Row) -> bool:
