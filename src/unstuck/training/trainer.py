@@ -79,7 +79,7 @@ class Trainer:
         self.optimizer = Optimizer(
             network.module, muon=False, beta2=0.999, weight_decay=0.01, ranks=ranks, sharded_in=sharded_in
         )
-        # The masked bound's gradient is noisy, and at a causal model's rate it undoes more than it teaches.
+        # A small diffusion model is unstable at a causal one's rate: already at 3e-4, a run can lose success.
         self.lr = s.lr or (1e-6 if not small else 5e-4 if network.traits.causal else 1e-4) * (10 if s.lora else 1)
         # The paper's sizes are beyond a large model that has no GPU.
         tasks, eval_tasks = (
